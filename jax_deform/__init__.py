@@ -1,0 +1,25 @@
+"""Deformable convolution and its relatives for JAX, on native CPU and CUDA kernels.
+
+The layers are in `jax_deform.nnx`, `jax_deform.linen` and `jax_deform.haiku`, which import their frameworks.
+"""
+
+from jax_deform._ops.conv import deform_conv, deform_conv_transpose
+from jax_deform._ops.depth import depth_deform_conv
+from jax_deform._ops.panorama import equi_conv, equi_offsets
+from jax_deform._ops.roi import deform_psroi_pool, deform_roi_align
+from jax_deform._ops.sampling import deform_aggregate, deform_sample, multi_scale_deform_attention
+from jax_deform._ops.window import sampling_positions
+
+__all__ = [
+    "deform_aggregate",
+    "deform_conv",
+    "deform_conv_transpose",
+    "deform_psroi_pool",
+    "deform_roi_align",
+    "deform_sample",
+    "depth_deform_conv",
+    "equi_conv",
+    "equi_offsets",
+    "multi_scale_deform_attention",
+    "sampling_positions",
+]

@@ -1,0 +1,115 @@
+"""Converts array arguments and checks their shapes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from jax_deform._core.arguments import Ints
+
+FLOAT_DTYPES = tuple(map(jnp.dtype, ("float32", "float64", "bfloat16", "float16")))
+
+
+def accumulation_dtype(*arrays: Any) -> jnp.dtype:
+    """The dtype of sums and coordinates: float32, or float64 if any of `arrays` is."""
+    return jnp.dtype("float64" if any(a.dtype == jnp.float64 for a in arrays) else "float32")
+
+
+def real_array(name: str, value: Any) -> Array:
+    """`value` as an array of integers or of a supported float dtype."""
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of real numbers, got {type(value).__name__}: {error}") from None
+    if array.dtype not in FLOAT_DTYPES and not jnp.isdtype(array.dtype, ("integral", "bool")):
+        raise TypeError(f"{name} must be float32, float64, bfloat16, float16 or integer, got {array.dtype}")
+    return array
+
+
+def promoted(*arrays: Array | None) -> list[Any]:
+    """The arrays in their common float dtype."""
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*(a for a in arrays if a is not None), float)
+    return [None if a is None else a.astype(dtype) for a in arrays]
+
+
+def whole_examples(array: Array, batch_rank: int) -> Array:
+    """On an explicit mesh, gathers all but the batch axes, because a sample may land anywhere in its image."""
+    sharding = jax.typeof(array).sharding
+    spec = tuple(sharding.spec)
+    if not any(spec[batch_rank:]):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec(*spec[:batch_rank])))
+
+
+def parameter(name: str, value: Any) -> Array:
+    """An argument without batch axes."""
+    return whole_examples(real_array(name, value), 0)
+
+
+def bias_array(value: Any, features: int) -> Array | None:
+    if value is None:
+        return None
+    bias = parameter("bias", value)
+    if bias.shape != (features,):
+        raise ValueError(f"bias must have shape ({features},), one value per output channel, got {bias.shape}")
+    return bias
+
+
+class Batch:
+    """The leading argument of an operator, and the batch axes that all its other arguments must share."""
+
+    def __init__(self, name: str, value: Any, axes: Sequence[str], allow_empty: bool = False) -> None:
+        array = real_array(name, value)
+        self.rank = array.ndim - len(axes)
+        if self.rank < 0 or (0 in array.shape[self.rank :] and not allow_empty):
+            raise ValueError(
+                f"{name} must have shape (*batch, {', '.join(axes)}), with only batch axes empty, got {array.shape}"
+            )
+        self.array = whole_examples(array, self.rank)
+        self.example_shape: Ints = array.shape[self.rank :]
+        self.shape: Ints = array.shape[: self.rank]
+        self._context = f"{name} has shape {array.shape}, read as (*batch, {', '.join(axes)})"
+
+    def operand(self, name: str, value: Any, axes: dict[str, int | None], shared: int = 0) -> Array:
+        """A float array of shape (*batch, *axes). An axis given as None is free, and the first `shared` may be 1."""
+        (array,) = promoted(real_array(name, value))
+        batch, example = array.shape[: self.rank], array.shape[self.rank :]
+        fits = (
+            array.ndim == self.rank + len(axes)
+            and all(size == full or size == 1 or full == 1 for size, full in zip(batch, self.shape, strict=True))
+            and all(
+                full is None or size == full or (size == 1 and axis < shared)
+                for axis, (size, full) in enumerate(zip(example, axes.values(), strict=True))
+            )
+        )
+        if not fits:
+            sizes = [*self.shape, *(label if size is None else size for label, size in axes.items())]
+            raise ValueError(
+                f"{name} must have shape (*batch, {', '.join(axes)}) = ({', '.join(map(str, sizes))}), got"
+                f" {array.shape}. Batch axes{''.join(f', {label}' for label in list(axes)[:shared])} may be 1, but"
+                f" none may be left out; {self._context}"
+            )
+        self.shape = jnp.broadcast_shapes(self.shape, batch)
+        return whole_examples(array, self.rank)
+
+    def reshape(self, array: Array, *example_shape: int) -> Array:
+        """Reshapes each example, leaving the batch axes alone."""
+        return array.reshape(*array.shape[: self.rank], *example_shape)
+
+    def shared(self, array: Array) -> Array:
+        """`array` as an operand that the whole batch shares."""
+        return jnp.expand_dims(array, range(self.rank))
+
+
+def spatial_axes(rank: int, suffix: str = "") -> list[str]:
+    """Names for error messages."""
+    return [axis + suffix for axis in "DHW"[3 - rank :]]
+
+
+def check_divides(name: str, count: int, channels: int, what: str) -> None:
+    if count < 1 or channels % count:
+        raise ValueError(f"{name} is {count}, but must be a positive divisor of {what}, {channels}")

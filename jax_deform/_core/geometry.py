@@ -1,0 +1,137 @@
+"""Where each tap of each output pixel lies before it is displaced."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from jax import lax
+
+from jax_deform._core.arguments import IntOrInts, Ints, choice, integer, is_sequence, per_axis
+
+Padding = str | int | Sequence[int | Sequence[int]]
+Boundary = str | Sequence[str]
+Pads = tuple[tuple[int, int], ...]
+
+BOUNDARIES = ("zeros", "edge", "wrap")  # In the order of `Boundary` in csrc/common/geometry.h.
+
+# These keep coordinates and pixel numbers in 32 bits. csrc/common/geometry.h has the same limits.
+MAX_COORDINATE = 2**29
+MAX_PIXELS = 2**31 - 1
+MAX_COLUMN = 2**27
+MAX_LEVELS = 64
+
+
+def explicit_padding(padding: Any, rank: int) -> Pads:
+    """An int, or per axis an int or a pair, as a (low, high) pair per axis."""
+    sides = padding if is_sequence(padding) else [padding] * rank
+    if len(sides) != rank or any(is_sequence(side) and len(side) != 2 for side in sides):
+        raise ValueError(f"padding must hold an int or a (low, high) pair for each of {rank} axes, got {padding!r}")
+    pairs = (side if is_sequence(side) else (side, side) for side in sides)
+    return tuple((integer("padding", low, None), integer("padding", high, None)) for low, high in pairs)
+
+
+def boundaries(boundary: Any, rank: int) -> tuple[str, ...]:
+    """One string, or one per axis, as one per axis."""
+    names = boundary if is_sequence(boundary) else [boundary] * rank
+    if len(names) != rank:
+        raise ValueError(f"boundary must be a string or {rank} strings, one per spatial axis, got {boundary!r}")
+    return tuple(choice("boundary", name, BOUNDARIES) for name in names)
+
+
+def check_limit(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"{what} is {size:,}, past the limit of {limit:,}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """Tap k of output pixel q lies at `q * strides - pad_low + k * dilation`.
+
+    The image is its levels' pixels end to end, and the taps are shared out among the levels in order.
+    Only attention has more than one level.
+    """
+
+    levels: tuple[Ints, ...]
+    output_shape: Ints
+    kernel_shape: Ints
+    strides: Ints
+    pad_low: Ints
+    dilation: Ints
+    boundary: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        check_limit("the number of levels", len(self.levels), MAX_LEVELS)
+        check_limit("the longest spatial axis of the input", max(map(max, self.levels)), MAX_COORDINATE)
+        check_limit("the number of pixels in one input image", self.input_pixels, MAX_PIXELS)
+        check_limit("the number of output pixels or queries of one image", self.output_pixels, MAX_PIXELS)
+        for outputs, stride, pad, taps, dilation in zip(
+            self.output_shape, self.strides, self.pad_low, self.kernel_shape, self.dilation, strict=True
+        ):
+            reach = max(outputs - 1, 0) * stride + abs(pad) + (taps - 1) * dilation
+            what = "the distance that strides, padding and kernel_dilation cover along one axis"
+            check_limit(what, max(reach, stride, dilation), MAX_COORDINATE)
+
+    @classmethod
+    def window(
+        cls,
+        input_shape: Ints,
+        kernel_size: IntOrInts,
+        strides: IntOrInts = 1,
+        padding: Padding = "SAME",
+        kernel_dilation: IntOrInts = 1,
+        boundary: Boundary = "zeros",
+    ) -> Self:
+        """The moving window of a convolution, from the user's arguments."""
+        rank = len(input_shape)
+        kernel_shape = per_axis("kernel_size", kernel_size, rank)
+        strides = per_axis("strides", strides, rank)
+        dilation = per_axis("kernel_dilation", kernel_dilation, rank)
+        spans = [(taps - 1) * step + 1 for taps, step in zip(kernel_shape, dilation, strict=True)]
+        if isinstance(padding, str):
+            mode = choice("padding", padding, ("SAME", "SAME_LOWER", "VALID"))
+            padding = lax.padtype_to_pads(input_shape, spans, strides, mode)
+        pads = explicit_padding(padding, rank)
+        padded = [size + low + high for size, (low, high) in zip(input_shape, pads, strict=True)]
+        if min(padded) < 0:
+            raise ValueError(f"padding {pads} removes more than the whole input of spatial shape {input_shape}")
+        output_shape = tuple(max((n - span) // s + 1, 0) for n, span, s in zip(padded, spans, strides, strict=True))
+        pad_low = tuple(low for low, _ in pads)
+        return cls((input_shape,), output_shape, kernel_shape, strides, pad_low, dilation, boundaries(boundary, rank))
+
+    @classmethod
+    def points(cls, levels: Sequence[Ints], queries: int, points: int, boundary: Boundary = "zeros") -> Self:
+        """A window that neither moves nor spreads, so that offsets are positions. Its output is one row."""
+        rank = len(levels[0])
+        ones, zeros = (1,) * (rank - 1), (0,) * rank
+        return cls(tuple(levels), (*ones, queries), (*ones, points), zeros, zeros, zeros, boundaries(boundary, rank))
+
+    @property
+    def rank(self) -> int:
+        return len(self.output_shape)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel_shape)
+
+    @property
+    def input_pixels(self) -> int:
+        return sum(map(math.prod, self.levels))
+
+    @property
+    def output_pixels(self) -> int:
+        return math.prod(self.output_shape)
+
+    def tap_coordinates(self, axis: int, indices: Any = None) -> Any:
+        """Along one axis, broadcastable to (*output_shape, G, K). `indices` selects output pixels, and may be traced."""
+        indices = np.arange(self.output_shape[axis], dtype=np.int32) if indices is None else indices
+        starts = indices * self.strides[axis] - self.pad_low[axis]
+        taps = np.indices(self.kernel_shape, np.int32)[axis].ravel() * self.dilation[axis]
+        starts = starts.reshape([len(indices) if a == axis else 1 for a in range(self.rank + 2)])
+        return starts + taps.reshape((1,) * (self.rank + 1) + (self.taps,))
+
+    def attributes(self) -> dict[str, np.ndarray]:
+        """As the native handlers read it."""
+        fields = dataclasses.asdict(self) | {"boundary": [BOUNDARIES.index(name) for name in self.boundary]}
+        return {name: np.array(value, np.int64).ravel() for name, value in fields.items()}

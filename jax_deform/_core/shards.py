@@ -1,0 +1,53 @@
+"""Lays operands out so that XLA can divide a kernel's batch among devices."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from jax.interpreters import mlir
+
+from jax_deform._core.arguments import Ints
+from jax_deform._core.arrays import accumulation_dtype
+from jax_deform._core.spec import Arrays, Kernel, Types
+
+
+def automatic_devices(ctx: Any) -> int:
+    """How many devices the compiler may still divide this operation among."""
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return math.prod(size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return axes.num_devices
+
+
+def run_in_shards(kernel: Kernel, operands: Arrays, results: Types, batch: Ints, devices: int) -> list[Array]:
+    """Splits each batch axis into a shard axis and the rest.
+
+    XLA partitions a custom call only along axes that all its buffers have, so each shard gets its own copy of a
+    broadcast operand and its own partial gradient. One device means one shard, and then none of this copies.
+    """
+    shards = tuple(math.gcd(size, devices) if isinstance(size, int) else 1 for size in batch)
+    n = len(shards)
+    interleaved = [*range(0, 2 * n, 2), *range(1, 2 * n, 2)]
+
+    def per_shard(shape: Ints) -> Ints:
+        return tuple(1 if size == 1 else size // count for size, count in zip(shape[:n], shards, strict=True))
+
+    def split(array: Array) -> Array:
+        counts = [1 if size == 1 else count for size, count in zip(array.shape[:n], shards, strict=True)]
+        pairs = [size for pair in zip(counts, per_shard(array.shape), strict=True) for size in pair]
+        array = jnp.moveaxis(array.reshape(*pairs, *array.shape[n:]), interleaved, range(2 * n))
+        return jnp.broadcast_to(array, shards + array.shape[n:])
+
+    def partial_type(result: ShapeDtypeStruct) -> ShapeDtypeStruct:
+        dtype = result.dtype if result.shape[:n] == batch else accumulation_dtype(result)
+        return ShapeDtypeStruct(shards + per_shard(result.shape) + result.shape[n:], dtype)
+
+    def merge(array: Array, result: ShapeDtypeStruct) -> Array:
+        if summed := [axis for axis in range(n) if result.shape[axis] == 1 and shards[axis] > 1]:
+            array = array.sum(summed, keepdims=True)
+        return jnp.moveaxis(array, range(2 * n), interleaved).reshape(result.shape).astype(result.dtype)
+
+    types = {name: partial_type(result) for name, result in results.items()}
+    parts = kernel({name: split(array) for name, array in operands.items()}, types, shards)
+    return [merge(parts[name], result) for name, result in results.items()]

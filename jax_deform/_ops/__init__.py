@@ -1,0 +1,1 @@
+"""The public operators. Each checks its arguments and reduces to `gather` or `conv`."""

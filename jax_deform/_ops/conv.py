@@ -1,0 +1,187 @@
+"""Deformable convolution and its transpose."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_deform._core import operations
+from jax_deform._core.arguments import IntOrInts, integer, spatial_shape
+from jax_deform._core.arrays import (
+    Batch,
+    accumulation_dtype,
+    bias_array,
+    check_divides,
+    parameter,
+    promoted,
+    spatial_axes,
+)
+from jax_deform._core.geometry import Boundary, Geometry, Padding
+from jax_deform._ops.window import window_operands
+
+
+def kernel_array(value: Any, feature_group_count: Any, ranks: tuple[int, ...] = (1, 2, 3)) -> tuple[Array, int]:
+    """The checked kernel and number of feature groups."""
+    kernel = parameter("kernel", value)
+    if kernel.ndim - 2 not in ranks or 0 in kernel.shape:
+        raise ValueError(
+            f"kernel must have {' or '.join(map(str, ranks))} spatial axes and then two channel axes, none of them"
+            f" empty, got shape {kernel.shape}"
+        )
+    groups = integer("feature_group_count", feature_group_count)
+    check_divides("feature_group_count", groups, kernel.shape[-1], f"the last axis of kernel of shape {kernel.shape}")
+    return kernel, groups
+
+
+def image_batch(x: Any, kernel: Array, channels: int) -> Batch:
+    """The checked input of a convolution whose kernel reads `channels` channels."""
+    axes = [*spatial_axes(kernel.ndim - 2), "C"]
+    batch = Batch("x", x, axes)
+    if batch.example_shape[-1] != channels:
+        raise ValueError(
+            f"x must have shape (*batch, {', '.join(axes)}), channels last, with C = {channels} to match kernel of"
+            f" shape {kernel.shape} and feature_group_count, got {batch.array.shape}"
+        )
+    return batch
+
+
+def _flat_kernel(batch: Batch, kernel: Array) -> Array:
+    return batch.shared(kernel.reshape(math.prod(kernel.shape[:-2]), *kernel.shape[-2:]))
+
+
+def deform_conv(
+    x: ArrayLike,
+    offset: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    mask: ArrayLike | None = None,
+    strides: IntOrInts = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: IntOrInts = 1,
+    feature_group_count: int = 1,
+    boundary: Boundary = "zeros",
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+    reproducible: bool = False,
+) -> Array:
+    """Deformable convolution in 1, 2 or 3 dimensions. With zero offsets it is the plain convolution.
+
+    Tap `k` of output pixel `q` reads `x` at `q * strides - pad_low + k * kernel_dilation + offset[q, g, k]`, by
+    multilinear interpolation. `K` taps are in row-major order, and channel `c` is in offset group `c // (C / G)`.
+
+    Args:
+        x: `(*batch, *in, C)`.
+        offset: `(*batch, *out, G, K, n)`, in pixels and array-axis order: (dy, dx) in 2-D. Batch and `out` axes may
+            be 1.
+        kernel: `(*k, C / feature_group_count, O)`. Its rank gives the number of spatial axes `n`.
+        bias: `(O,)`.
+        mask: `(*batch, *out, G, K)`, multiplying each sample as it is. Batch and `out` axes may be 1.
+        strides: An int, or one per axis.
+        padding: "SAME", "SAME_LOWER", "VALID", an int, or per axis an int or a (low, high) pair. May be negative.
+        kernel_dilation: An int, or one per axis.
+        feature_group_count: As in `jax.lax.conv_general_dilated`; independent of `G`.
+        boundary: What lies outside `x`: "zeros", "edge" or "wrap"; one string, or one per axis.
+        precision: Of the matrix product, as in `jax.lax`.
+        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
+
+    Returns:
+        `(*batch, *out, O)`, in the promoted dtype of `x`, `kernel` and `bias`.
+    """
+    kernel, groups = kernel_array(kernel, feature_group_count)
+    channels = kernel.shape[-2] * groups
+    batch = image_batch(x, kernel, channels)
+    x, kernel, bias = promoted(batch.array, kernel, bias_array(bias, kernel.shape[-1]))
+    geometry = Geometry.window(batch.example_shape[:-1], kernel.shape[:-2], strides, padding, kernel_dilation, boundary)
+    offset, mask = window_operands(batch, geometry, channels, offset, mask)
+    operands = {
+        "x": batch.reshape(x, geometry.input_pixels, channels),
+        "offset": offset,
+        "mask": mask,
+        "kernel": _flat_kernel(batch, kernel),
+        "bias": None if bias is None else batch.shared(bias),
+    }
+    return operations.run(
+        geometry,
+        operands,
+        feature_groups=groups,
+        precision=precision,
+        implementation=implementation,
+        reproducible=reproducible,
+    )
+
+
+def deform_conv_transpose(
+    x: ArrayLike,
+    offset: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    output_shape: IntOrInts,
+    mask: ArrayLike | None = None,
+    strides: IntOrInts = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: IntOrInts = 1,
+    feature_group_count: int = 1,
+    boundary: Boundary = "zeros",
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+    reproducible: bool = False,
+) -> Array:
+    """The adjoint, in its input, of `deform_conv` on an input of spatial shape `output_shape`, plus `bias`.
+
+    Each pixel of `x` is spread over the places that the same pixel of `deform_conv`'s result would have read.
+    A tap whose offset is NaN or infinite writes NaN where it would have landed without an offset.
+
+    Args:
+        x: `(*batch, *in, C)`, where `in` is the output shape of that `deform_conv`.
+        offset: `(*batch, *in, G, K, n)`. `G` divides `O`.
+        kernel: `(*k, O / feature_group_count, C)`.
+        bias: `(O,)`.
+        output_shape: The `n` spatial sizes of the result.
+        mask: `(*batch, *in, G, K)`.
+
+    The other arguments are those of `deform_conv`.
+
+    Returns:
+        `(*batch, *output_shape, O)`.
+    """
+    kernel, groups = kernel_array(kernel, feature_group_count)
+    features = kernel.shape[-2] * groups
+    batch = image_batch(x, kernel, kernel.shape[-1])
+    x, kernel, bias = promoted(batch.array, kernel, bias_array(bias, features))
+    output_shape = spatial_shape("output_shape", output_shape, kernel.ndim - 2)
+    geometry = Geometry.window(output_shape, kernel.shape[:-2], strides, padding, kernel_dilation, boundary)
+    if geometry.output_shape != batch.example_shape[:-1]:
+        raise ValueError(
+            f"output_shape {output_shape} does not fit x of shape {x.shape}: with this kernel, strides, padding and"
+            f" kernel_dilation, x must have the spatial shape {geometry.output_shape}"
+        )
+    offset, mask = _expose_lost_taps(*window_operands(batch, geometry, features, offset, mask))
+    y = operations.run(
+        geometry,
+        {"x": x, "offset": offset, "mask": mask, "kernel": _flat_kernel(batch, kernel)},
+        feature_groups=groups,
+        precision=precision,
+        implementation=implementation,
+        reproducible=reproducible,
+        transposed=True,
+    )
+    y = batch.reshape(y, *output_shape, features)
+    if bias is None:
+        return y
+    wide = accumulation_dtype(y)  # So that the bias gradient is not summed in half precision.
+    return (y.astype(wide) + jnp.expand_dims(bias.astype(wide), range(y.ndim - 1))).astype(y.dtype)
+
+
+def _expose_lost_taps(offset: Array, mask: Array | None) -> tuple[Array, Array]:
+    """A tap with a non-finite offset lands nowhere, so a scatter would drop it silently. Moves its NaN to the mask."""
+    finite = jnp.isfinite(offset).all(-1)
+    scale = jnp.where(finite, jnp.float32(1), jnp.nan)
+    if mask is not None:
+        wide = accumulation_dtype(mask)
+        scale = mask.astype(wide) * scale.astype(wide)
+    return jnp.where(finite[..., None], offset, 0), scale

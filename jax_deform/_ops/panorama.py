@@ -1,0 +1,88 @@
+"""EquiConv (arXiv 1903.08094): convolution on the sphere, for equirectangular panoramas."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_deform._core.arguments import IntOrInts, spatial_shape
+from jax_deform._core.arrays import accumulation_dtype
+from jax_deform._core.geometry import Geometry
+from jax_deform._ops.conv import deform_conv, image_batch, kernel_array
+
+
+def _offsets(input_shape: Sequence[int], kernel_size: IntOrInts, strides: IntOrInts) -> np.ndarray:
+    """In float64: each tap is a point on the plane tangent to the sphere at its window's centre."""
+    geometry = Geometry.window(spatial_shape("input_shape", input_shape, 2), kernel_size, strides)
+    (height, width), (kernel_height, kernel_width) = geometry.levels[0], geometry.kernel_shape
+    if 2 * kernel_width >= width:
+        raise ValueError(
+            f"the kernel's width, {kernel_width}, must be less than half the panorama's width, {width}, or it would"
+            " span a hemisphere"
+        )
+    i, j = np.indices(geometry.kernel_shape).reshape(2, 1, -1)
+    across, down = j - (kernel_width - 1) / 2, i - (kernel_height - 1) / 2
+    focal = kernel_width / 2 / np.tan(np.pi * kernel_width / width)
+    tops = np.arange(geometry.output_shape[0])[:, None] * geometry.strides[0] - geometry.pad_low[0]
+    row = tops + (kernel_height - 1) / 2
+    tilt = np.pi * (row - height / 2) / height
+    sine = (down * np.cos(tilt) + focal * np.sin(tilt)) / np.sqrt(across**2 + down**2 + focal**2)
+    dy = height / 2 + height / np.pi * np.arcsin(np.clip(sine, -1, 1)) - (row + down)
+    dx = width / (2 * np.pi) * np.arctan2(across, focal * np.cos(tilt) - down * np.sin(tilt)) - across
+    return np.stack([dy, dx], axis=-1)[:, None, None]
+
+
+def equi_offsets(input_shape: Sequence[int], kernel_size: IntOrInts, *, strides: IntOrInts = 1) -> Array:
+    """The fixed offsets of `equi_conv`, which depend only on the row.
+
+    Args:
+        input_shape: The panorama's `(H, W)`.
+        kernel_size: An int or `(kh, kw)`, with `kw < W / 2`.
+        strides: An int, or one per axis.
+
+    Returns:
+        `(Ho, 1, 1, K, 2)` as (dy, dx), for a "SAME" `deform_conv` with `boundary=("edge", "wrap")`.
+    """
+    return jnp.asarray(_offsets(input_shape, kernel_size, strides))
+
+
+def equi_conv(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    strides: IntOrInts = 1,
+    feature_group_count: int = 1,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+    reproducible: bool = False,
+) -> Array:
+    """A "SAME" convolution whose window keeps its shape on the sphere, and wraps across the panorama's seam.
+
+    Args:
+        x: `(*batch, H, W, C)`, an equirectangular panorama.
+        kernel: `(kh, kw, C / feature_group_count, O)`, with `kw < W / 2`.
+        bias: `(O,)`.
+
+    The other arguments are those of `deform_conv`.
+
+    Returns:
+        `(*batch, ceil(H / stride), ceil(W / stride), O)`.
+    """
+    kernel, groups = kernel_array(kernel, feature_group_count, ranks=(2,))
+    batch = image_batch(x, kernel, kernel.shape[-2] * groups)
+    offset = _offsets(batch.example_shape[:2], kernel.shape[:2], strides)
+    return deform_conv(
+        batch.array,
+        batch.shared(jnp.asarray(offset, accumulation_dtype(batch.array, kernel))),
+        kernel,
+        bias,
+        strides=strides,
+        feature_group_count=groups,
+        boundary=("edge", "wrap"),
+        precision=precision,
+        implementation=implementation,
+        reproducible=reproducible,
+    )

@@ -1,0 +1,76 @@
+"""The offsets and masks of a moving window, shared by the convolutions and aggregation."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_deform._core.arguments import IntOrInts, spatial_shape
+from jax_deform._core.arrays import Batch, accumulation_dtype, check_divides, promoted, real_array, spatial_axes
+from jax_deform._core.geometry import Geometry, Padding
+
+
+def coordinate_count(name: str, array: Array) -> int:
+    """The number of spatial axes, which is the length of the array's last axis."""
+    if array.ndim == 0 or array.shape[-1] not in (1, 2, 3):
+        raise ValueError(
+            f"{name} must end in an axis of 1, 2 or 3 coordinates, one per spatial axis, got shape {array.shape}"
+        )
+    return array.shape[-1]
+
+
+def output_axes(geometry: Geometry) -> dict[str, int | None]:
+    return dict(zip(spatial_axes(geometry.rank, "o"), geometry.output_shape, strict=True))
+
+
+def window_operands(
+    batch: Batch, geometry: Geometry, channels: int, offset: Any, mask: Any, mask_name: str = "mask"
+) -> tuple[Array, Array | None]:
+    """The checked offset and mask, for an image of `channels` channels."""
+    axes = output_axes(geometry)
+    offset = batch.operand("offset", offset, axes | {"G": None, "K": geometry.taps, "n": geometry.rank}, len(axes))
+    groups = offset.shape[-3]
+    check_divides(f"G, the number of groups in offset of shape {offset.shape},", groups, channels, "the channels")
+    if mask is not None:
+        mask = batch.operand(mask_name, mask, axes | {"G": groups, "K": geometry.taps}, len(axes))
+    return offset, mask
+
+
+def tap_positions(geometry: Geometry, offset: Array) -> Array:
+    """Each tap's undisplaced position plus `offset`, as (*batch, *out, G, K, n)."""
+    positions = []
+    for axis, size in enumerate(geometry.output_shape):
+        base = geometry.tap_coordinates(axis, lax.iota(jnp.int32, size)).astype(offset.dtype)
+        positions.append(jnp.expand_dims(base, range(offset.ndim - 1 - base.ndim)) + offset[..., axis])
+    return jnp.stack(jnp.broadcast_arrays(*positions), axis=-1)
+
+
+def sampling_positions(
+    offset: ArrayLike,
+    kernel_size: IntOrInts,
+    input_shape: IntOrInts,
+    *,
+    strides: IntOrInts = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: IntOrInts = 1,
+) -> Array:
+    """Where each tap of a deformable convolution lands, in input pixels.
+
+    Args:
+        offset: `(*batch, *out, G, K, n)`, as `deform_conv` takes it.
+        kernel_size: An int, or one per spatial axis.
+        input_shape: The `n` spatial sizes of the convolution's input.
+        strides, padding, kernel_dilation: As in `deform_conv`.
+
+    Returns:
+        `(*batch, *out, G, K, n)` in array-axis order, in float32 or wider. Axes of `out` that are 1 in `offset`
+        are expanded.
+    """
+    (offset,) = promoted(real_array("offset", offset))
+    rank = coordinate_count("offset", offset)
+    input_shape = spatial_shape("input_shape", input_shape, rank)
+    geometry = Geometry.window(input_shape, kernel_size, strides, padding, kernel_dilation)
+    axes = output_axes(geometry) | {"G": None, "K": geometry.taps, "n": rank}
+    offset = Batch("offset", offset, list(axes), allow_empty=True).operand("offset", offset, axes, rank)
+    return tap_positions(geometry, offset.astype(accumulation_dtype(offset)))
