@@ -1,0 +1,46 @@
+// A handler's buffer, free of XLA's types.
+#pragma once
+
+#include <cstdint>
+
+#include "common/check.h"
+#include "common/host_device.h"
+
+namespace jax_deform {
+
+enum class Dtype : int { kAbsent, kFloat32, kFloat64, kBFloat16, kFloat16 };
+
+JD_HOST_DEVICE constexpr int SizeOf(Dtype dtype) {
+  return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
+}
+
+// The dtype in which values of `dtype` are summed.
+JD_HOST_DEVICE constexpr Dtype Accumulation(Dtype dtype) { return dtype == Dtype::kFloat64 ? dtype : Dtype::kFloat32; }
+
+inline std::ostream& operator<<(std::ostream& out, Dtype dtype) {
+  constexpr const char* kNames[] = {"absent", "float32", "float64", "bfloat16", "float16"};
+  return out << kNames[static_cast<int>(dtype)];
+}
+
+// Dense and row-major. An optional operand that is left out, or a gradient that is not wanted, is absent.
+struct Buffer {
+  const char* name = "";
+  void* data = nullptr;
+  Dtype dtype = Dtype::kAbsent;
+  Dims dims;
+
+  explicit operator bool() const { return dtype != Dtype::kAbsent; }
+
+  // Counted from the last axis, which is 1.
+  int64_t FromEnd(size_t axis) const {
+    Require(*this && dims.size() >= axis, name, " must have at least ", axis, " axes, got ", dtype, " ", dims);
+    return dims[dims.size() - axis];
+  }
+};
+
+struct Workspace {
+  void* data;
+  int64_t bytes;
+};
+
+}  // namespace jax_deform

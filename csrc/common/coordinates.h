@@ -1,0 +1,90 @@
+// From a tap's integer position and its offset to the two pixels that it reads along one axis.
+// `Locate` has no branches, so that the CPU kernels' loops over it vectorise.
+#pragma once
+
+#include <math.h>
+
+#include "common/geometry.h"
+
+namespace jax_deform {
+
+constexpr int kOutside = -1;
+
+// From any tap, this far is outside any image; adding the two still fits an int. It is exact in float32.
+constexpr int kFarOffset = 2 * kMaxCoordinate + 128;
+
+template <class Real>
+struct Neighbours {
+  int low, high;  // kOutside if there is no such pixel
+  Real fraction;  // the weight of `high`; NaN, with both pixels outside, if the offset is not finite
+};
+
+JD_HOST_DEVICE int Modulo(int index, int size) {
+#ifdef __CUDA_ARCH__
+  const int remainder = index % size;
+#else  // CPUs vectorise only floating-point division, which is exact enough for 32-bit operands.
+  const int remainder = index - static_cast<int>(static_cast<double>(index) / size) * size;
+#endif
+  return remainder + (remainder < 0 ? size : 0);
+}
+
+template <class Real>
+JD_HOST_DEVICE bool IsFar(Real offset) {
+  return (offset > static_cast<Real>(kFarOffset)) | (offset < static_cast<Real>(-kFarOffset));
+}
+
+// Brings a far offset near, by whole periods of a wrapping axis. A double holds the remainder exactly.
+JD_HOST_DEVICE double Unwind(double offset, int size) { return fmod(offset, static_cast<double>(size)); }
+
+// On a wrapping axis, `offset` must not be far.
+template <Boundary kBoundary, class Real>
+JD_HOST_DEVICE Neighbours<Real> Locate(int base, Real offset, int size) {
+  const Real far = static_cast<Real>(kFarOffset), zero_or_nan = offset - offset;
+  const Real above = offset > -far ? offset : -far, near = above < far ? above : far;
+  const int truncated = static_cast<int>(near);
+  const int whole = truncated - (static_cast<Real>(truncated) > near ? 1 : 0);
+  int low = base + whole, high = low + 1;
+  if constexpr (kBoundary == Boundary::kZeros) {
+    low = static_cast<unsigned>(low) < static_cast<unsigned>(size) ? low : kOutside;
+    high = static_cast<unsigned>(high) < static_cast<unsigned>(size) ? high : kOutside;
+  } else if constexpr (kBoundary == Boundary::kEdge) {
+    low = low < 0 ? 0 : low, high = high < 0 ? 0 : high;
+    low = low < size ? low : size - 1, high = high < size ? high : size - 1;
+  } else {
+    low = Modulo(low, size);
+    high = low + 1 < size ? low + 1 : 0;
+  }
+  const int lost = zero_or_nan == 0 ? 0 : kOutside;
+  return {low | lost, high | lost, near - static_cast<Real>(whole) + zero_or_nan};
+}
+
+// The same for any boundary and any offset, one sample at a time.
+template <class Real>
+JD_HOST_DEVICE Neighbours<Real> Locate(Boundary boundary, int base, Real offset, int size) {
+  if (boundary == Boundary::kZeros) return Locate<Boundary::kZeros>(base, offset, size);
+  if (boundary == Boundary::kEdge) return Locate<Boundary::kEdge>(base, offset, size);
+  if (!IsFar(offset)) return Locate<Boundary::kWrap>(base, offset, size);
+  const Neighbours<double> unwound = Locate<Boundary::kWrap>(base, Unwind(offset, size), size);
+  return {unwound.low, unwound.high, static_cast<Real>(unwound.fraction)};
+}
+
+// The gradients of one sample, from the dot products of its cotangent with its corners, which it overwrites.
+// The first axis is the highest bit of a corner's number. Neither result includes the mask. `Real` may be a vector.
+template <int kRank, class Real>
+JD_HOST_DEVICE void SampleGradients(Real* dots, const Real* fraction, Real* slope, Real& value) {
+  Real slopes[kRank][1 << (kRank - 1)];
+  for (int axis = kRank - 1; axis >= 0; --axis) {
+    for (int j = 0; j < 1 << axis; ++j) {
+      for (int done = axis + 1; done < kRank; ++done) {
+        Real* pair = slopes[done] + 2 * j;
+        slopes[done][j] = pair[0] + fraction[axis] * (pair[1] - pair[0]);
+      }
+      slopes[axis][j] = dots[2 * j + 1] - dots[2 * j];
+      dots[j] = dots[2 * j] + fraction[axis] * slopes[axis][j];
+    }
+  }
+  for (int axis = 0; axis < kRank; ++axis) slope[axis] = slopes[axis][0];
+  value = dots[0];
+}
+
+}  // namespace jax_deform

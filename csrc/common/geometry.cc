@@ -1,0 +1,67 @@
+#include "common/geometry.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace jax_deform {
+namespace {
+
+// Copies one value for each axis from `values`, starting at `first`.
+void CopyAxes(const char* name, const Dims& values, size_t first, int rank, int64_t low, int64_t high, int* out) {
+  for (int axis = 0; axis < rank; ++axis) {
+    const int64_t value = values[first + axis];
+    Require(low <= value && value <= high, name, " must lie between ", low, " and ", high, ", got ", values);
+    out[axis] = static_cast<int>(value);
+  }
+}
+
+int Product(const char* name, const int* shape, int rank, int64_t limit) {
+  int64_t product = 1;
+  for (int axis = 0; axis < rank; ++axis) product = std::min(product * shape[axis], limit + 1);
+  Require(product <= limit, name, " must have at most ", limit, " elements");
+  return static_cast<int>(product);
+}
+
+}  // namespace
+
+Geometry MakeGeometry(const GeometryAttributes& attributes) {
+  Geometry g{};
+  const size_t rank = attributes.output_shape.size();
+  Require(1 <= rank && rank <= kMaxRank, "output_shape must have 1 to 3 axes, got ", attributes.output_shape);
+  g.rank = static_cast<int>(rank);
+
+  const auto copy = [&](const char* name, const Dims& values, int64_t low, int64_t high, int* out) {
+    Require(values.size() == rank, name, " must have ", rank, " values, one per axis, got ", values);
+    CopyAxes(name, values, 0, g.rank, low, high, out);
+  };
+  int boundary[kMaxRank];
+  copy("output_shape", attributes.output_shape, 0, kMaxPixels, g.output_shape);
+  copy("kernel_shape", attributes.kernel_shape, 1, kMaxColumn, g.kernel_shape);
+  copy("strides", attributes.strides, 0, kMaxCoordinate, g.strides);
+  copy("pad_low", attributes.pad_low, -kMaxCoordinate, kMaxCoordinate, g.pad_low);
+  copy("dilation", attributes.dilation, 0, kMaxCoordinate, g.dilation);
+  copy("boundary", attributes.boundary, 0, static_cast<int>(Boundary::kWrap), boundary);
+  g.output_pixels = Product("output_shape", g.output_shape, g.rank, kMaxPixels);
+  g.taps = Product("kernel_shape", g.kernel_shape, g.rank, kMaxColumn);
+  for (int axis = 0; axis < g.rank; ++axis) {
+    g.boundary[axis] = static_cast<Boundary>(boundary[axis]);
+    const int64_t reach = std::max<int64_t>(g.output_shape[axis] - 1, 0) * g.strides[axis] + std::abs(g.pad_low[axis]) +
+                          int64_t{g.kernel_shape[axis] - 1} * g.dilation[axis];
+    Require(reach <= kMaxCoordinate, "the window must stay within ", kMaxCoordinate, " pixels, but reaches ", reach);
+  }
+
+  const size_t levels = attributes.levels.size() / rank;
+  Require(attributes.levels.size() % rank == 0 && 1 <= levels && levels <= kMaxLevels && g.taps % levels == 0,
+          "levels must hold 1 to ", kMaxLevels, " shapes of ", rank, " axes that share the ", g.taps,
+          " taps equally, got ", attributes.levels);
+  g.level_count = static_cast<int>(levels);
+  for (size_t i = 0; i < levels; ++i) {
+    Level& level = g.levels[i];
+    CopyAxes("levels", attributes.levels, i * rank, g.rank, 1, kMaxCoordinate, level.shape);
+    level.first_pixel = g.input_pixels;
+    g.input_pixels += Product("levels", level.shape, g.rank, kMaxPixels - g.input_pixels);
+  }
+  return g;
+}
+
+}  // namespace jax_deform

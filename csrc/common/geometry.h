@@ -1,0 +1,58 @@
+// Where each tap of each output pixel lies before it is displaced. Mirrors jax_deform/_core/geometry.py.
+#pragma once
+
+#include <cstdint>
+
+#include "common/check.h"
+#include "common/host_device.h"
+
+namespace jax_deform {
+
+constexpr int kMaxRank = 3;
+constexpr int kMaxLevels = 64;
+// These keep coordinates, pixel numbers and positions within one pixel's columns in 32 bits.
+constexpr int kMaxCoordinate = 1 << 29;
+constexpr int kMaxPixels = INT32_MAX;
+constexpr int kMaxColumn = 1 << 27;
+
+enum class Boundary : int { kZeros, kEdge, kWrap };
+
+struct Level {
+  int shape[kMaxRank];
+  int first_pixel;
+};
+
+// Only the first `rank` entries of each array are set.
+struct Geometry {
+  int rank, level_count;
+  int input_pixels, output_pixels, taps;
+  int output_shape[kMaxRank], kernel_shape[kMaxRank], strides[kMaxRank], pad_low[kMaxRank], dilation[kMaxRank];
+  Boundary boundary[kMaxRank];
+  Level levels[kMaxLevels];
+
+  JD_HOST_DEVICE const Level& LevelOf(int tap) const { return levels[tap / (taps / level_count)]; }
+
+  // A tap lies at WindowStart + TapStep, each given its index along `axis`.
+  JD_HOST_DEVICE int WindowStart(int axis, int index) const { return index * strides[axis] - pad_low[axis]; }
+  JD_HOST_DEVICE int TapStep(int axis, int index) const { return index * dilation[axis]; }
+};
+
+// The row-major coordinates of `index`.
+template <int kRank>
+JD_HOST_DEVICE void Unravel(int index, const int* shape, int* coordinates) {
+  for (int axis = kRank - 1; axis > 0; --axis) {
+    coordinates[axis] = index % shape[axis];
+    index /= shape[axis];
+  }
+  coordinates[0] = index;
+}
+
+// A handler's attributes as they arrive. `levels` holds each level's shape in turn.
+struct GeometryAttributes {
+  Dims levels, output_shape, kernel_shape, strides, pad_low, dilation, boundary;
+};
+
+// Throws std::invalid_argument if the attributes disagree or pass a limit.
+Geometry MakeGeometry(const GeometryAttributes& attributes);
+
+}  // namespace jax_deform

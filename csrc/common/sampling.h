@@ -1,0 +1,35 @@
+// The checked operands that every handler has: an image, offsets, a mask, and their gradients.
+#pragma once
+
+#include "common/batch.h"
+#include "common/geometry.h"
+
+namespace jax_deform {
+
+struct SamplingBuffers {
+  Buffer x, offset, mask;     // (*batch, pixels, C), (*batch, *out, G, K, n) and optionally (*batch, *out, G, K)
+  Buffer dx, doffset, dmask;  // all optional; x may be absent if dx alone is wanted
+};
+
+// Trivially copyable, so it can be a CUDA kernel's argument.
+struct Sampling {
+  Geometry geometry;
+  int64_t images;
+  int channels, groups;
+  Operand x, dx;
+  PerPixelOperand offset, mask, doffset, dmask;
+
+  JD_HOST_DEVICE int group_width() const { return channels / groups; }
+  JD_HOST_DEVICE int samples_per_pixel() const { return groups * geometry.taps; }
+};
+
+// How many leading axes of every buffer are batch axes.
+size_t BatchRank(const Geometry& geometry, const Buffer& offset);
+
+// Checks the shapes. Which dtypes go together is left to the platform.
+Sampling BindSampling(const Geometry& geometry, const Batch& batch, const SamplingBuffers& buffers);
+
+// A gradient, if it is wanted, must have its operand's shape.
+void RequireGradientOf(const Buffer& operand, const Buffer& gradient);
+
+}  // namespace jax_deform
