@@ -1,0 +1,66 @@
+"""The transposed layers: from the frameworks' conventions, which are `lax.conv_transpose`'s, to the adjoint's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_deform._core.arguments import Ints, per_axis
+from jax_deform._core.arrays import check_divides
+from jax_deform._layers.deformable import DeformConv
+from jax_deform._layers.sublayers import ZEROS, Conv, Padding
+from jax_deform._ops.conv import deform_conv_transpose
+
+
+@dataclass(kw_only=True)
+class DeformConvTranspose(DeformConv):
+    padding_names = ("SAME", "VALID")
+
+    transpose_kernel: bool = False  # The kernel is the adjoint convolution's: not flipped, and (*k, out, in).
+    outputs_first: bool = False  # Haiku's layout: (*k, out, in), yet flipped.
+    output_shape: Ints | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # Offsets move where outputs are written, so their groups divide those.
+        check_divides("offset_groups", self.offset_groups, self.out_features, "the output features")
+        self.outputs_first = self.outputs_first or self.transpose_kernel
+        if self.output_shape is not None:
+            self.output_shape = per_axis("output_shape", self.output_shape, self.rank)
+            if not isinstance(self.padding, str):
+                raise ValueError(f"padding must be 'SAME' or 'VALID' when output_shape is given, got {self.padding}")
+
+    def kernel_shape(self, in_features: int) -> Ints:
+        channels = (self.out_features, in_features) if self.outputs_first else (in_features, self.out_features)
+        return (*self.kernel_size, *channels)
+
+    def _predictor(self, in_features: int) -> Conv:
+        return Conv(in_features, self.predictor_features, (1,) * self.rank, ZEROS)
+
+    def _adjoint_window(self, input_shape: Ints) -> tuple[Ints, Padding]:
+        """The input shape and the padding of the convolution whose adjoint this layer is."""
+        if self.output_shape is not None:
+            return self.output_shape, self.padding
+        axes = list(zip(input_shape, self.strides, self.extents, strict=True))
+        if self.padding == "SAME":
+            return tuple(size * stride for size, stride, _ in axes), "SAME"
+        if self.padding == "VALID":
+            return tuple(size * stride + max(extent - stride, 0) for size, stride, extent in axes), "VALID"
+        assert not isinstance(self.padding, str)
+        padding = tuple((e - 1 - low, e - 1 - high) for e, (low, high) in zip(self.extents, self.padding, strict=True))
+        shape = tuple(
+            (size - 1) * stride + e - sum(pads) for (size, stride, e), pads in zip(axes, padding, strict=True)
+        )
+        if min(shape) < 1:
+            raise ValueError(f"padding must leave some output, got {self.padding} on an input of shape {input_shape}")
+        return shape, padding
+
+    def _convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array | None, **keywords: Any) -> jax.Array:
+        if not self.transpose_kernel:
+            kernel = jnp.flip(kernel, range(self.rank))
+        if not self.outputs_first:
+            kernel = kernel.swapaxes(-1, -2)
+        output_shape, padding = self._adjoint_window(x.shape[-self.rank - 1 : -1])
+        keywords |= {"padding": padding, "kernel_dilation": self.kernel_dilation, "output_shape": output_shape}
+        return deform_conv_transpose(x, kernel=kernel, bias=bias, boundary=self.boundary, **keywords)
