@@ -93,6 +93,10 @@ class MultiScaleDeformAttention(Definition):
         return reference + offset / jnp.broadcast_to(sizes, offset.shape)
 
 
+def queries_and_values(query: Any, value: Any, width: int | None = None) -> tuple[jax.Array, jax.Array]:
+    return as_features("query", query, ("Q", "C"), width), as_features("value", value, ("pixels", "C"), width)
+
+
 def _checked_mask(mask: Any, value: jax.Array) -> jax.Array:
     mask = real_array("mask", mask)
     if mask.ndim != value.ndim - 1 or mask.shape[-1] != value.shape[-2]:

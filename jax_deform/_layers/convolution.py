@@ -59,8 +59,7 @@ class Convolution(Definition):
 
     @property
     def extents(self) -> Ints:
-        """The dilated kernel's size on each axis."""
-        return tuple((k - 1) * d + 1 for k, d in zip(self.kernel_size, self.kernel_dilation, strict=True))
+        return dilated(self.kernel_size, self.kernel_dilation)
 
     def kernel_shape(self, in_features: int) -> Ints:
         check_divides("feature_group_count", self.feature_group_count, in_features, "the input features")
@@ -97,6 +96,11 @@ class EquiConv(Convolution):
 
     def _convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array | None, **keywords: Any) -> jax.Array:
         return equi_conv(x, kernel, bias, **keywords)
+
+
+def dilated(kernel_size: Ints, dilation: Ints) -> Ints:
+    """The dilated kernel's extent on each axis."""
+    return tuple((size - 1) * step + 1 for size, step in zip(kernel_size, dilation, strict=True))
 
 
 def kernel_mask(mask: Any, shape: Ints) -> jax.Array | None:

@@ -36,9 +36,8 @@ class DCNBlock(DCNWindow):
             self.dw_kernel_size = per_axis("dw_kernel_size", self.dw_kernel_size, 2)
 
     def _depthwise(self, features: int) -> Conv:
-        return Conv(
-            features, features, self.dw_kernel_size or self.kernel_size, LECUN_NORMAL, feature_group_count=features
-        )
+        size = self.dw_kernel_size or self.kernel_size
+        return Conv(features, features, size, LECUN_NORMAL, (1, 1), "SAME", (1, 1), feature_group_count=features)
 
     def _gate(self, in_features: int) -> dict[str, Sublayer]:
         return (
@@ -67,7 +66,8 @@ class DCNv3(DCNBlock):
             "offset": Dense(in_features, 2 * points, ZEROS),
             "mask": Dense(in_features, points, ZEROS),
             "output_proj": Dense(self.features, self.features, XAVIER_UNIFORM),
-        } | self._gate(in_features)
+            **self._gate(in_features),
+        }
 
     def apply(self, run: RunSublayer, x: jax.Array) -> jax.Array:
         value = run("input_proj", x)
@@ -92,7 +92,8 @@ class DCNv4(DCNBlock):
             **depthwise,
             "offset_mask": Dense(in_features, self.packed_features, ZEROS),
             "output_proj": Dense(self.features, self.features, XAVIER_UNIFORM, use_bias=self.output_bias),
-        } | self._gate(self.features)
+            **self._gate(self.features),
+        }
 
     def apply(self, run: RunSublayer, x: jax.Array) -> jax.Array:
         value = run("value_proj", x)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_deform._core.arguments import Ints, flag, integer, per_axis, real_number
+from jax_deform._core.arrays import check_divides
 from jax_deform._layers.definition import Definition, widen
 from jax_deform._ops.sampling import deform_aggregate
 
@@ -51,19 +52,20 @@ class DCNWindow(Definition):
         return per_group[..., : 2 * self.num_points], per_group[..., 2 * self.num_points :]
 
     def aggregate(
-        self, x: jax.Array, offset: jax.Array, weights: jax.Array, dilation: Ints = (1, 1), **window: Any
+        self, x: jax.Array, offset: jax.Array, weights: jax.Array, kernel_dilation: Ints = (1, 1), **window: Any
     ) -> jax.Array:
         """`offset` is (*batch, Ho, Wo, G, 2P) and `weights` (*batch, Ho, Wo, G, P)."""
+        check_divides("groups", self.groups, x.shape[-1], "the channels")
         offset = widen(offset).reshape(*offset.shape[:-1], self.num_points, 2)
         offset = self.offset_scale * self._to_taps(jnp.flip(offset, -1))
-        taps = np.indices(self.kernel_size).reshape(2, -1).T * dilation
+        taps = np.indices(self.kernel_size).reshape(2, -1).T * kernel_dilation
         stretch = (self.offset_scale - 1) * (taps - taps[-1] // 2)
         if self.remove_center:
             stretch[len(taps) // 2] = _OUTSIDE  # A zero weight alone would let a NaN through.
         offset = offset + jnp.broadcast_to(jnp.asarray(stretch, offset.dtype), offset.shape)
         weights = self._to_taps(weights[..., None])[..., 0]
         return deform_aggregate(
-            x, offset, weights, self.kernel_size, kernel_dilation=dilation, **window, **self.operator_keywords
+            x, offset, weights, self.kernel_size, kernel_dilation=kernel_dilation, **window, **self.operator_keywords
         )
 
     def _to_taps(self, points: jax.Array) -> jax.Array:

@@ -17,7 +17,7 @@ class Definition:
 
     implementation: str | None = None
     reproducible: bool = False
-    precision: jax.lax.PrecisionLike = None
+    precision: Any = None
 
     def __post_init__(self) -> None:
         if self.implementation is not None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ def twice_sigmoid(logits: jax.Array) -> jax.Array:
 
 @dataclass(kw_only=True)
 class DeformConv(Convolution):
-    padding_names = ("SAME", "SAME_LOWER", "VALID", "CIRCULAR", "CAUSAL")
+    padding_names: ClassVar[tuple[str, ...]] = ("SAME", "SAME_LOWER", "VALID", "CIRCULAR", "CAUSAL")
 
     offset_groups: int
     modulated: bool

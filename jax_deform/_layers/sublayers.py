@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 from jax.nn import initializers
 
+from jax_deform._core.arguments import Ints
+from jax_deform._core.geometry import Pads
+
 Initializer = Callable[..., jax.Array]
-Padding = str | tuple[tuple[int, int], ...]
+Padding = str | Pads
 
 LECUN_NORMAL: Initializer = initializers.lecun_normal()
 XAVIER_UNIFORM: Initializer = initializers.xavier_uniform()
@@ -22,6 +26,10 @@ class Dense:
     bias_init: Initializer = ZEROS
     use_bias: bool = True
 
+    @property
+    def kernel_shape(self) -> Ints:
+        return (self.in_features, self.out_features)
+
 
 @dataclass(frozen=True)
 class Conv:
@@ -29,12 +37,18 @@ class Conv:
 
     in_features: int
     out_features: int
-    kernel_size: tuple[int, ...]
+    kernel_size: Ints
     kernel_init: Initializer
-    strides: tuple[int, ...] | int = 1
-    padding: Padding = "SAME"
-    kernel_dilation: tuple[int, ...] | int = 1
+    strides: Ints
+    padding: Padding
+    kernel_dilation: Ints
     feature_group_count: int = 1
+
+    use_bias: ClassVar[bool] = True
+
+    @property
+    def kernel_shape(self) -> Ints:
+        return (*self.kernel_size, self.in_features // self.feature_group_count, self.out_features)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ class DeformConvTranspose(DeformConv):
         return (*self.kernel_size, *channels)
 
     def _predictor(self, in_features: int) -> Conv:
-        return Conv(in_features, self.predictor_features, (1,) * self.rank, ZEROS)
+        ones = (1,) * self.rank
+        return Conv(in_features, self.predictor_features, ones, ZEROS, ones, "VALID", ones)
 
     def _adjoint_window(self, input_shape: Ints) -> tuple[Ints, Padding]:
         """The input shape and the padding of the convolution whose adjoint this layer is."""

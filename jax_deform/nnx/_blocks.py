@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_deform._core.arguments import IntOrInts, integer
 from jax_deform._layers import attention, dcn, pooling
-from jax_deform._layers.definition import as_features, as_image
+from jax_deform._layers.definition import as_image
 from jax_deform.nnx._layer import Layer
 
 
@@ -136,8 +136,7 @@ class MultiScaleDeformAttention(Layer):
             spatial_shapes: The static `(H, W)` of each of the `L` levels.
             mask: `(*batch, sum of H * W)`, True where `value` is valid.
         """
-        query = as_features("query", query, ("Q", "C"), self.features)
-        value = as_features("value", value, ("pixels", "C"), self.features)
+        query, value = attention.queries_and_values(query, value, self.features)
         return self._definition().apply(self._run, query, value, reference, spatial_shapes, mask)
 
 

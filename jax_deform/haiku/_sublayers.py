@@ -1,0 +1,60 @@
+"""Builds the plain sublayers from Haiku's modules."""
+
+import math
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from jax_deform._layers import sublayers
+from jax_deform._layers.convolution import dilated
+from jax_deform._layers.definition import Definition
+from jax_deform._layers.deformable import circular_padding
+
+
+def runner(definition: Definition, in_features: int) -> sublayers.RunSublayer:
+    """Declares each sublayer when it is run, as a child of the module whose method is running."""
+    described = definition.sublayers(in_features)
+
+    def run(name: str, x: jax.Array) -> jax.Array:
+        match sublayer := described[name]:
+            case sublayers.Dense():
+                w_init, b_init = _initializer(sublayer.kernel_init), _initializer(sublayer.bias_init)
+                linear = hk.Linear(sublayer.out_features, sublayer.use_bias, w_init, b_init, name)
+                return linear(x, precision=definition.precision)
+            case sublayers.Conv():
+                return _convolve(sublayer, name, x, definition.precision)
+            case sublayers.LayerNorm():
+                return hk.LayerNorm(-1, create_scale=True, create_offset=True, eps=sublayer.epsilon, name=name)(x)
+
+    return run
+
+
+def _initializer(init: sublayers.Initializer) -> hk.initializers.Initializer:
+    if init is sublayers.ZEROS:
+        return jnp.zeros  # Draws no key, which leaves every later layer's weights as in the plain network.
+    return lambda shape, dtype: init(hk.next_rng_key(), tuple(shape), dtype)
+
+
+def _convolve(conv: sublayers.Conv, name: str, x: jax.Array, precision: Any) -> jax.Array:
+    """`hk.ConvND` with any number of batch axes, and "CIRCULAR" padding."""
+    rank = len(conv.kernel_size)
+    batch = x.shape[: -rank - 1]
+    x, padding = x.reshape(math.prod(batch), *x.shape[len(batch) :]), conv.padding
+    if padding == "CIRCULAR":
+        pads = circular_padding(dilated(conv.kernel_size, conv.kernel_dilation))
+        x, padding = jnp.pad(x, [(0, 0), *pads, (0, 0)], "wrap"), "VALID"
+    module = hk.ConvND(
+        rank,
+        conv.out_features,
+        conv.kernel_size,
+        conv.strides,
+        conv.kernel_dilation,
+        padding,
+        w_init=_initializer(conv.kernel_init),
+        feature_group_count=conv.feature_group_count,
+        name=name,
+    )
+    y = module(x, precision=precision)
+    return y.reshape(*batch, *y.shape[1:])

@@ -1,0 +1,38 @@
+"""Deformable layers for Flax Linen."""
+
+# ruff: noqa: E402 (the framework is looked for first)
+from jax_deform._layers.extras import require_framework as _require_framework
+
+_require_framework("flax.linen", extra="flax")
+
+from jax_deform.linen._blocks import DCNv3, DCNv4, DeformPSRoIPool, DeformRoIAlign, MultiScaleDeformAttention
+from jax_deform.linen._convolutions import (
+    DeformConv1D,
+    DeformConv2D,
+    DeformConv3D,
+    DeformConvTranspose1D,
+    DeformConvTranspose2D,
+    DeformConvTranspose3D,
+    DepthDeformConv2D,
+    EquiConv2D,
+)
+
+__all__ = [
+    "DCNv3",
+    "DCNv4",
+    "DeformConv1D",
+    "DeformConv2D",
+    "DeformConv3D",
+    "DeformConvTranspose1D",
+    "DeformConvTranspose2D",
+    "DeformConvTranspose3D",
+    "DeformPSRoIPool",
+    "DeformRoIAlign",
+    "DepthDeformConv2D",
+    "EquiConv2D",
+    "MultiScaleDeformAttention",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__
