@@ -12,8 +12,14 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 add_library(jax_deform_common STATIC common/batch.cc common/geometry.cc common/sampling.cc)
 target_include_directories(jax_deform_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 
-include(extension.cmake)
 add_subdirectory(cpu)
+if(NOT PROJECT_IS_TOP_LEVEL)
+  return()  # The native tests want only the kernels.
+endif()
+
+include(extension.cmake)
+add_extension(_cpu cpu/handlers.cc cpu/module.cc)
+target_link_libraries(_cpu PRIVATE jax_deform_cpu)
 
 string(TOUPPER "${JAX_DEFORM_CUDA}" cuda_choice)
 if(cuda_choice STREQUAL "AUTO")

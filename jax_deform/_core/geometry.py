@@ -124,7 +124,7 @@ class Geometry:
         return math.prod(self.output_shape)
 
     def tap_coordinates(self, axis: int, indices: Any = None) -> Any:
-        """Along one axis, broadcastable to (*output_shape, G, K). `indices` selects output pixels, and may be traced."""
+        """Along one axis, broadcastable to (*output_shape, G, K). `indices` picks output pixels and may be traced."""
         indices = np.arange(self.output_shape[axis], dtype=np.int32) if indices is None else indices
         starts = indices * self.strides[axis] - self.pad_low[axis]
         taps = np.indices(self.kernel_shape, np.int32)[axis].ravel() * self.dilation[axis]

@@ -1,0 +1,269 @@
+// The backward pass, slab by slab, in two steps.
+//
+// 1. By tiles of output pixels: multiply the cotangent by the transposed kernel. Then visit each sample once, for its
+//    offset and mask gradients and to resample its column.
+// 2. By owners of the results: each part of dx, dkernel and the other sums belongs to one task, which adds the slab's
+//    terms in pixel order. So threads need neither atomics nor copies of a result, and their number changes no bit.
+#include <cstring>
+
+#include "cpu/locator.h"
+#include "cpu/passes.h"
+#include "cpu/slab.h"
+#include "cpu/tiling.h"
+
+namespace jax_deform::cpu {
+namespace {
+
+constexpr int64_t kScratchBudget = 4 << 20;  // for all threads together
+constexpr int64_t kStagingBudget = 4 << 20;  // for float32 sums of a half-precision dx; one image may exceed it
+constexpr int64_t kChunkBytes = 1 << 18;     // of one task that clears or converts
+
+template <class Body>
+void ForEachChunk(Team& team, int64_t count, int element_bytes, const Body& body) {
+  const int64_t chunk = kChunkBytes / element_bytes;
+  team.Run(CeilDiv(count, chunk),
+           [&](int64_t task, int) { body(task * chunk, std::min(chunk, count - task * chunk)); });
+}
+
+void Clear(Team& team, void* data, int64_t bytes) {
+  ForEachChunk(team, bytes, 1,
+               [&](int64_t first, int64_t count) { std::memset(static_cast<char*>(data) + first, 0, count); });
+}
+
+// The results that start from zero.
+void ClearSums(const Problem& p, Team& team) {
+  const auto clear = [&](const Operand& sum) { Clear(team, sum.data, sum.size() * SizeOf(sum.dtype)); };
+  if (p.sizes.staged_image_size == 0 || p.sizes.pixels == 0) clear(p.dx);
+  if (p.doffset.shared) clear(p.doffset);
+  if (p.dmask.shared) clear(p.dmask);
+  clear(p.dkernel);
+  clear(p.dbias);
+}
+
+template <class T>
+class BackwardPass {
+ public:
+  BackwardPass(const Sizes& sizes, const Routines<T>& routines, Arena& arena)
+      : sizes_(sizes),
+        routines_(routines),
+        arena_(arena),
+        locator_(sizes, routines, arena),
+        product_(MakeProduct(sizes, routines)),
+        kernel_(arena.Take<T>(product_ ? product_->packed_kernel_size() : 0)),
+        slab_(sizes, product_.get(), arena),
+        staged_images_(StagedImages()),
+        staging_(arena.Take<T>(staged_images_ * sizes.staged_image_size)) {}
+
+  void Reserve() { TakeWorkers(UsefulThreads(sizes_, sizes_.pixels, kMaxThreads), kScratchBudget); }
+
+  void Run(const Problem& problem, const ThreadPool& pool) {
+    p_ = &problem;
+    locator_.Attach(problem);
+    const int64_t run_pixels = problem.run_length * problem.geometry.output_pixels;
+    TakeWorkers(UsefulThreads(sizes_, run_pixels, pool.threads), arena_.left());
+    Team team(pool, static_cast<int>(workers_.size()));
+    ClearSums(problem, team);
+
+    const int64_t round = staging_ ? staged_images_ : problem.run_length;
+    for (int64_t run = 0; run < problem.images; run += problem.run_length) {
+      if (product_ && NeedsSampleCotangent()) {
+        const void* kernel = problem.kernel.At(problem.kernel.Start(run));
+        team.Run(product_->pack_tasks(), [&](int task, int worker) {
+          product_->PackKernel(task, true, problem.kernel.dtype, kernel, kernel_, workers_[worker].scratch);
+        });
+      }
+      for (int64_t first = run; first < run + problem.run_length; first += round) {
+        RunImages(first, std::min(first + round, run + problem.run_length), team);
+      }
+    }
+  }
+
+ private:
+  struct Worker {
+    Points<T> points;
+    T *dots, *doffset, *dmask, *scratch;
+  };
+
+  int64_t StagedImages() const {
+    if (sizes_.staged_image_size == 0) return 0;
+    const int64_t fitting = kStagingBudget / int64_t{sizeof(T)} / sizes_.staged_image_size;
+    return std::max<int64_t>(1, std::min(fitting, sizes_.images));
+  }
+
+  bool NeedsDerivatives() const { return p_->doffset || p_->dmask; }
+  bool NeedsSampleCotangent() const { return p_->dx || NeedsDerivatives(); }
+
+  void TakeWorkers(int threads, int64_t budget) {
+    const Index samples = locator_.capacity();
+    workers_ = TakeScratch(arena_, threads, budget, [&](Arena& arena) {
+      return Worker{locator_.TakePoints(arena, true), arena.Take<T>(samples * DotsPerSample(sizes_.rank)),
+                    arena.Take<T>(samples * sizes_.rank), arena.Take<T>(samples),
+                    arena.Take<T>(product_ ? product_->scratch_size() : 0)};
+    });
+  }
+
+  // Images that share a kernel and, if dx is staged, fit in the staging buffer.
+  void RunImages(int64_t first_image, int64_t end_image, Team& team) {
+    const int64_t pixels = p_->geometry.output_pixels, staged = (end_image - first_image) * sizes_.staged_image_size;
+    first_staged_ = first_image;
+    Clear(team, staging_, staged * sizeof(T));
+    for (int64_t begin = first_image * pixels; begin < end_image * pixels; begin += slab_.capacity) {
+      const int count = static_cast<int>(std::min<int64_t>(slab_.capacity, end_image * pixels - begin));
+      const int rows = TileRows(count, kMaxTileRows, team.size());
+      team.Run(CeilDiv(count, rows), [&](int tile, int worker) {
+        VisitTile(begin, tile * rows, std::min(rows, count - tile * rows), workers_[worker]);
+      });
+      AddSlab(begin, count, team);
+    }
+    const int64_t size = sizes_.staged_image_size;
+    ForEachChunk(team, staged, sizeof(T), [&](int64_t at, int64_t count) {
+      for (const int64_t end = at + count; at < end; at += count) {
+        count = std::min(end - at, size - at % size);
+        routines_.write(staging_ + at, count, p_->dx.dtype,
+                        p_->dx.At(p_->dx.Start(first_image + at / size) + at % size));
+      }
+    });
+  }
+
+  void VisitTile(int64_t slab_begin, int first_row, int rows, Worker& worker) const {
+    const int64_t begin = slab_begin + first_row, features = sizes_.features;
+    ForEachImage(p_->geometry, begin, begin + rows, [&](const Span& span) {
+      const int64_t start = p_->y.Start(span.image) + span.first * features;
+      for (int i = 0; i < span.count; ++i) {
+        routines_.read(p_->y.dtype, p_->y.At(start + i * features), features,
+                       slab_.cotangent[first_row + span.row + i]);
+      }
+    });
+    if (product_) product_->PackCotangent(slab_.ProductCotangent(), first_row, rows);
+    if (product_ && NeedsSampleCotangent()) {
+      product_->ColumnGradient(kernel_, slab_.ProductCotangent(), first_row, rows, slab_.dcolumns);
+    }
+    if (!NeedsSampleCotangent() && !p_->dkernel) return;
+    locator_.ForEachBlock(begin, begin + rows,
+                          [&](const Block& block) { VisitBlock(block, first_row + block.row, worker); });
+  }
+
+  void VisitBlock(const Block& block, int row, Worker& worker) const {
+    Points<T>& points = worker.points;
+    locator_.Find(block, points);
+    const Index first_sample = Index{row} * sizes_.samples_per_pixel();
+    for (int corner = 0; p_->dx && corner < 1 << sizes_.rank; ++corner) {
+      const Index from = corner * points.corners.stride, to = corner * slab_.corners.stride + first_sample;
+      std::copy_n(points.corners.pixel + from, points.count, slab_.corners.pixel + to);
+      std::copy_n(points.corners.weight + from, points.count, slab_.corners.weight + to);
+    }
+
+    const Columns<T> columns{p_->dkernel ? slab_.columns[row] : nullptr, slab_.columns.stride, sizes_.channels};
+    if (!NeedsDerivatives()) {
+      if (columns.data) routines_.sample(points, locator_.channels(), locator_.ImageOf(block), columns);
+      return;
+    }
+    routines_.differentiate(points, locator_.channels(), locator_.ImageOf(block),
+                            slab_.SampleCotangent(row, sizes_.channels), columns, worker.dots, worker.doffset,
+                            worker.dmask);
+    const auto keep = [&](const PerPixelOperand& gradient, const T* values, Index per_sample, T* terms) {
+      const Index count = points.count * per_sample;
+      if (gradient.shared) {
+        std::copy_n(values, count, terms + first_sample * per_sample);
+      } else if (gradient) {
+        routines_.write(values, count, gradient.dtype, gradient.At(block.Start(gradient, sizes_.rank)));
+      }
+    };
+    keep(p_->doffset, worker.doffset, sizes_.rank, slab_.doffset);
+    keep(p_->dmask, worker.dmask, 1, slab_.dmask);
+  }
+
+  void AddSlab(int64_t begin, int rows, Team& team) const {
+    // Every owner of dx reads all the samples, so there are few when the kernel gradient keeps other threads busy.
+    const int owners = !p_->dx ? 0 : p_->dkernel ? CeilDiv(team.size(), 2) : team.size();
+    const int kernel_tasks = p_->dkernel ? product_->gradient_tasks() : 0;
+    T* dkernel = static_cast<T*>(p_->dkernel.At(p_->dkernel.Start(begin / p_->geometry.output_pixels)));
+    team.Run(owners + 1 + kernel_tasks, [&](int task, int worker) {
+      if (task < owners) {
+        Scatter(begin, rows, task, owners);
+      } else if (task == owners) {
+        if (p_->doffset.shared) AddShared(begin, rows, slab_.doffset, sizes_.rank, p_->doffset);
+        if (p_->dmask.shared) AddShared(begin, rows, slab_.dmask, 1, p_->dmask);
+        if (p_->dbias) AddBias(begin, rows);
+      } else {
+        product_->KernelGradient(task - owners - 1, slab_.ProductCotangent(), slab_.columns, rows, dkernel,
+                                 workers_[worker].scratch);
+      }
+    });
+  }
+
+  // Owners divide the channels, in whole cache lines, and then the images.
+  void Scatter(int64_t begin, int rows, int owner, int owners) const {
+    constexpr int kLine = kCacheLine / sizeof(T);
+    const int lines = CeilDiv(sizes_.channels, kLine), parts = std::min(lines, owners), part = owner % parts;
+    const int from = lines * part / parts * kLine, to = std::min(lines * (part + 1) / parts * kLine, sizes_.channels);
+    ForEachImage(p_->geometry, begin, begin + rows, [&](const Span& span) {
+      if (p_->dx.Example(span.image) % (owners / parts) != owner / parts) return;
+      T* dx = staging_ ? staging_ + (span.image - first_staged_) * sizes_.staged_image_size
+                       : static_cast<T*>(p_->dx.At(p_->dx.Start(span.image)));
+      const Index first = Index{span.row} * sizes_.samples_per_pixel();
+      routines_.scatter(sizes_.rank, {slab_.corners.pixel + first, slab_.corners.weight + first, slab_.corners.stride},
+                        span.count, locator_.channels(), from, to, slab_.SampleCotangent(span.row, sizes_.channels),
+                        dx);
+    });
+  }
+
+  void AddShared(int64_t begin, int rows, const T* terms, Index per_sample, const PerPixelOperand& gradient) const {
+    const Index per_pixel = per_sample * sizes_.samples_per_pixel();
+    locator_.ForEachBlock(begin, begin + rows, [&](const Block& block) {
+      T* sums = static_cast<T*>(gradient.At(block.Start(gradient, sizes_.rank)));
+      for (int i = 0; i < block.count; ++i, sums += gradient.pixel_strides[sizes_.rank - 1]) {
+        for (Index j = 0; j < per_pixel; ++j) sums[j] += terms[(block.row + i) * per_pixel + j];
+      }
+    });
+  }
+
+  // Sums each span on its own first: adding millions of terms one by one to a float32 total would lose them.
+  void AddBias(int64_t begin, int rows) const {
+    constexpr int kWidth = 256;
+    ForEachImage(p_->geometry, begin, begin + rows, [&](const Span& span) {
+      T* dbias = static_cast<T*>(p_->dbias.At(p_->dbias.Start(span.image)));
+      for (int first = 0; first < sizes_.features; first += kWidth) {
+        const int width = std::min(kWidth, sizes_.features - first);
+        double sums[kWidth] = {};
+        for (int row = span.row; row < span.row + span.count; ++row) {
+          for (int j = 0; j < width; ++j) sums[j] += slab_.cotangent[row][first + j];
+        }
+        for (int j = 0; j < width; ++j) dbias[first + j] += static_cast<T>(sums[j]);
+      }
+    });
+  }
+
+  const Sizes sizes_;
+  const Routines<T>& routines_;
+  Arena& arena_;
+  Locator<T> locator_;
+  const std::unique_ptr<Product<T>> product_;
+  T* const kernel_;
+  const Slab<T> slab_;
+  const int64_t staged_images_;
+  T* const staging_;
+  std::vector<Worker> workers_;
+  const Problem* p_ = nullptr;
+  int64_t first_staged_ = 0;
+};
+
+}  // namespace
+
+int64_t BackwardWorkspace(const Sizes& sizes, const InstructionSet& instructions) {
+  Arena counter;
+  instructions.With(sizes.float64, [&](const auto& routines) { BackwardPass(sizes, routines, counter).Reserve(); });
+  return counter.used();
+}
+
+void Backward(const Problem& problem, const InstructionSet& instructions, Workspace workspace, const ThreadPool& pool) {
+  if (problem.sizes.pixels == 0) {
+    Team alone(pool, 1);
+    return ClearSums(problem, alone);
+  }
+  Arena arena(workspace);
+  instructions.With(problem.sizes.float64,
+                    [&](const auto& routines) { BackwardPass(problem.sizes, routines, arena).Run(problem, pool); });
+}
+
+}  // namespace jax_deform::cpu

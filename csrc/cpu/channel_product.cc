@@ -1,0 +1,159 @@
+// For depthwise layers and others whose groups have too few outputs to fill a vector. This vectorises across all the
+// input channels instead, taking output r of every group at once, and sums each group's channels at the end.
+// Padding the groups with zero weights would fill the lanes too, but would spread a NaN to other groups.
+#include <algorithm>
+
+#include "cpu/product.h"
+
+namespace jax_deform::cpu {
+namespace {
+
+constexpr int kTaskChannels = 64;   // of one task of the kernel gradient
+constexpr int kGradientDepth = 32;  // pixels whose columns stay in the L1 cache while their lines are used up
+constexpr int kForwardRows = 4;     // pixels that share each load of the weights
+
+template <class T>
+class ChannelProduct final : public Product<T> {
+  using Cotangent = typename Product<T>::Cotangent;
+
+ public:
+  ChannelProduct(const Sizes& sizes, const Routines<T>& routines)
+      : routines_(routines),
+        taps_(sizes.taps),
+        channels_(sizes.channels),
+        features_(sizes.features),
+        groups_(sizes.feature_groups),
+        inputs_(channels_ / groups_),
+        outputs_(features_ / groups_) {}
+
+  int64_t packed_kernel_size() const override { return int64_t{outputs_} * taps_ * channels_; }
+  int64_t packed_cotangent_size() const override { return int64_t{outputs_} * channels_; }
+  int64_t scratch_size() const override {
+    return std::max({int64_t{features_}, int64_t{kForwardRows} * channels_, int64_t{2} * taps_ * kTaskChannels});
+  }
+
+  int pack_tasks() const override { return taps_; }
+
+  // [output of its group][tap][channel]
+  void PackKernel(int tap, bool, Dtype dtype, const void* kernel, T* packed, T* scratch) const override {
+    for (int input = 0; input < inputs_; ++input) {
+      const int64_t element = KernelElement(tap, input, 0);
+      routines_.read(dtype, static_cast<const char*>(kernel) + element * SizeOf(dtype), features_, scratch);
+      for (int r = 0; r < outputs_; ++r) {
+        T* to = packed + (Index{r} * taps_ + tap) * channels_ + input;
+        for (int group = 0; group < groups_; ++group) to[group * inputs_] = scratch[group * outputs_ + r];
+      }
+    }
+  }
+
+  void Forward(const T* kernel, Rows<const T> columns, int rows, Rows<T> y, T* scratch) const override {
+    const bool direct = inputs_ == 1 && outputs_ == 1;
+    for (int first = 0; first < rows; first += kForwardRows) {
+      const int count = std::min(kForwardRows, rows - first);
+      const Rows<T> terms = direct ? y.From(first) : Rows<T>{scratch, channels_};
+      for (int r = 0; r < outputs_; ++r) {
+        routines_.multiply_lanes({{columns[first], columns.stride, channels_},
+                                  kernel + Index{r} * taps_ * channels_,
+                                  channels_,
+                                  terms.data,
+                                  terms.stride,
+                                  count,
+                                  channels_,
+                                  taps_});
+        for (int i = 0; i < count && !direct; ++i) SumGroups(terms[i], y[first + i] + r);
+      }
+    }
+  }
+
+  // [row][output of its group][channel]: each group's cotangent, repeated for all its channels.
+  void PackCotangent(const Cotangent& dy, int first_row, int rows) const override {
+    for (int row = first_row; row < first_row + rows; ++row) {
+      const T* from = dy.plain[row];
+      T* to = dy.packed + row * packed_cotangent_size();
+      if (inputs_ == 1 && outputs_ == 1) {
+        std::copy_n(from, channels_, to);
+        continue;
+      }
+      for (int r = 0; r < outputs_; ++r, to += channels_) {
+        for (int input = 0; input < inputs_; ++input) {
+          for (int group = 0; group < groups_; ++group) to[group * inputs_ + input] = from[group * outputs_ + r];
+        }
+      }
+    }
+  }
+
+  void ColumnGradient(const T* kernel, const Cotangent& dy, int first_row, int rows, Rows<T> dcolumns) const override {
+    for (int row = first_row; row < first_row + rows; ++row) {
+      routines_.multiply_lanes({{kernel, channels_, Index{taps_} * channels_},
+                                dy.packed + row * packed_cotangent_size(),
+                                channels_,
+                                dcolumns[row],
+                                channels_,
+                                taps_,
+                                channels_,
+                                outputs_});
+    }
+  }
+
+  int gradient_tasks() const override { return CeilDiv(channels_, kTaskChannels) * outputs_; }
+
+  void KernelGradient(int task, const Cotangent& dy, Rows<const T> columns, int rows, T* dkernel,
+                      T* scratch) const override {
+    const int r = task % outputs_, begin = task / outputs_ * kTaskChannels;
+    const int width = std::min(kTaskChannels, channels_ - begin);
+    const Index size = Index{taps_} * width, step = packed_cotangent_size();
+    T *total = scratch, *part = scratch + size;
+    std::fill_n(total, size, T{0});
+    for (int first = 0; first < rows; first += kGradientDepth) {
+      routines_.multiply_lanes({{columns[first] + begin, channels_, columns.stride},
+                                dy.packed + first * step + Index{r} * channels_ + begin,
+                                step,
+                                part,
+                                width,
+                                taps_,
+                                width,
+                                std::min(kGradientDepth, rows - first)});
+      for (Index i = 0; i < size; ++i) total[i] += part[i];
+    }
+    for (int j = 0; j < width; ++j) {
+      const int group = (begin + j) / inputs_, input = (begin + j) % inputs_;
+      for (int tap = 0; tap < taps_; ++tap) {
+        dkernel[KernelElement(tap, input, group * outputs_ + r)] += total[Index{tap} * width + j];
+      }
+    }
+  }
+
+ private:
+  int64_t KernelElement(int tap, int input, int feature) const {
+    return (int64_t{tap} * inputs_ + input) * features_ + feature;
+  }
+
+  // Writes each group's sum to every `outputs_`-th element of `y`. Adding neighbours in pairs vectorises.
+  void SumGroups(T* terms, T* y) const {
+    int width = inputs_;
+    for (; width % 2 == 0; width /= 2) {
+      for (Index i = 0; i < Index{groups_} * width / 2; ++i) terms[i] = terms[2 * i] + terms[2 * i + 1];
+    }
+    for (Index group = 0; group < groups_; ++group) {
+      T sum = terms[group * width];
+      for (int i = 1; i < width; ++i) sum += terms[group * width + i];
+      y[group * outputs_] = sum;
+    }
+  }
+
+  const Routines<T>& routines_;
+  const int taps_, channels_, features_, groups_;
+  const int inputs_, outputs_;  // of one group
+};
+
+}  // namespace
+
+template <class T>
+std::unique_ptr<Product<T>> MakeChannelProduct(const Sizes& sizes, const Routines<T>& routines) {
+  return std::make_unique<ChannelProduct<T>>(sizes, routines);
+}
+
+template std::unique_ptr<Product<float>> MakeChannelProduct(const Sizes&, const Routines<float>&);
+template std::unique_ptr<Product<double>> MakeChannelProduct(const Sizes&, const Routines<double>&);
+
+}  // namespace jax_deform::cpu

@@ -1,0 +1,65 @@
+#include "cpu/problem.h"
+
+namespace jax_deform::cpu {
+namespace {
+
+Problem Bind(const Geometry& geometry, const Buffers& b, bool forward) {
+  const SamplingBuffers& s = b.sampling;
+  const Batch batch(BatchRank(geometry, s.offset), {&s.x, &s.dx, &s.offset, &s.mask, &b.kernel, &b.bias, &b.y},
+                    b.kernel);
+  const Sampling sampling = BindSampling(geometry, batch, s);
+  const int channels = sampling.channels;
+  const int64_t features = b.kernel ? b.kernel.FromEnd(1) : channels, width = b.kernel ? b.kernel.FromEnd(2) : channels;
+  Require(width >= 1 && channels % width == 0 && features >= 1 && features <= kMaxColumn / geometry.taps &&
+              features % (channels / width) == 0,
+          "kernel must split ", channels, " channels and its outputs into equal groups, got ", b.kernel.dims);
+  Require(b.kernel || !(b.bias || b.dbias), "a bias needs a kernel");
+  Require(static_cast<bool>(b.y), b.y.name, " must be present");
+  RequireGradientOf(b.kernel, b.dkernel);
+
+  const Dtype sums = Accumulation(s.x ? s.x.dtype : s.dx.dtype);
+  const bool staged = s.dx && s.dx.dtype != sums;
+  const Sizes sizes{sums == Dtype::kFloat64,
+                    geometry.rank,
+                    geometry.taps,
+                    channels,
+                    sampling.groups,
+                    static_cast<int>(features),
+                    b.kernel ? static_cast<int>(channels / width) : 0,
+                    batch.size(),
+                    batch.size() * geometry.output_pixels,
+                    staged ? sampling.dx.example_size : 0};
+  const Dims kernel{geometry.taps, width, features};
+  Dims y(geometry.output_shape, geometry.output_shape + geometry.rank);
+  y.push_back(features);
+  return {sampling,
+          sizes,
+          batch.run_length(),
+          batch.Bind(b.kernel, kernel),
+          batch.Bind(b.bias, {features}),
+          forward ? batch.BindUnshared(b.y, y) : batch.Bind(b.y, y),
+          batch.Bind(b.dkernel, kernel),
+          batch.Bind(b.dbias, {features})};
+}
+
+}  // namespace
+
+Problem ForwardProblem(const Geometry& geometry, const Buffers& buffers) { return Bind(geometry, buffers, true); }
+
+Problem BackwardProblem(const Geometry& geometry, const Buffers& buffers) {
+  const Problem p = Bind(geometry, buffers, false);
+  Require(p.x || !p.dkernel, "x is needed unless dx alone is wanted");
+  const Dtype sums = p.sizes.float64 ? Dtype::kFloat64 : Dtype::kFloat32;
+  const auto require_sums = [&](const Buffer& gradient, bool summed) {
+    Require(!gradient || !summed || gradient.dtype == sums, gradient.name, " is a sum, so it must be ", sums, ", got ",
+            gradient.dtype);
+  };
+  require_sums(buffers.sampling.dx, p.dx.examples != p.images);
+  require_sums(buffers.sampling.doffset, p.doffset.shared);
+  require_sums(buffers.sampling.dmask, p.dmask.shared);
+  require_sums(buffers.dkernel, true);
+  require_sums(buffers.dbias, true);
+  return p;
+}
+
+}  // namespace jax_deform::cpu

@@ -1,0 +1,71 @@
+// The kernel's part in a convolution: the product of the columns with it, and that product's two gradients.
+#pragma once
+
+#include <memory>
+
+#include "cpu/arena.h"
+#include "cpu/problem.h"
+#include "cpu/routines.h"
+#include "cpu/team.h"
+
+namespace jax_deform::cpu {
+
+// One row for each output pixel.
+template <class T>
+struct Rows {
+  T* data;
+  Index stride;
+
+  T* operator[](Index row) const { return data + row * stride; }
+  Rows From(Index row) const { return {data ? (*this)[row] : nullptr, stride}; }
+  operator Rows<const T>() const { return {data, stride}; }
+};
+
+// The kernel is (K, C / F, O), a row of the columns is (K, C), and a row of y or its cotangent is (O).
+template <class T>
+class Product {
+ public:
+  virtual ~Product() = default;
+
+  // In elements: of the packed kernel, for either direction; of one row of the packed cotangent; of scratch.
+  virtual int64_t packed_kernel_size() const = 0;
+  virtual int64_t packed_cotangent_size() const = 0;
+  virtual int64_t scratch_size() const = 0;
+
+  // Packs the kernel for Forward, or for ColumnGradient if `backward`, in independent tasks.
+  virtual int pack_tasks() const = 0;
+  virtual void PackKernel(int task, bool backward, Dtype dtype, const void* kernel, T* packed, T* scratch) const = 0;
+
+  virtual void Forward(const T* kernel, Rows<const T> columns, int rows, Rows<T> y, T* scratch) const = 0;
+
+  // The cotangent of a slab of `capacity` rows, as it is and packed.
+  struct Cotangent {
+    Rows<const T> plain;
+    T* packed;
+    Index capacity;
+  };
+  virtual void PackCotangent(const Cotangent& dy, int first_row, int rows) const = 0;
+  virtual void ColumnGradient(const T* kernel, const Cotangent& dy, int first_row, int rows,
+                              Rows<T> dcolumns) const = 0;
+
+  // Adds the gradient from a slab's first `rows` rows, in tasks that each own a part of `dkernel`.
+  virtual int gradient_tasks() const = 0;
+  virtual void KernelGradient(int task, const Cotangent& dy, Rows<const T> columns, int rows, T* dkernel,
+                              T* scratch) const = 0;
+};
+
+template <class T>
+std::unique_ptr<Product<T>> MakeMatrixProduct(const Sizes& sizes, const Routines<T>& routines);
+template <class T>
+std::unique_ptr<Product<T>> MakeChannelProduct(const Sizes& sizes, const Routines<T>& routines);
+
+// Whichever fills more of a vector's lanes, or null for `gather`.
+template <class T>
+std::unique_ptr<Product<T>> MakeProduct(const Sizes& sizes, const Routines<T>& routines) {
+  if (!sizes.has_kernel()) return nullptr;
+  const int outputs = sizes.features / sizes.feature_groups;
+  const bool narrow = 2 * outputs <= routines.lanes && outputs < sizes.channels;
+  return narrow ? MakeChannelProduct(sizes, routines) : MakeMatrixProduct(sizes, routines);
+}
+
+}  // namespace jax_deform::cpu

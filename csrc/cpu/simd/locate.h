@@ -1,0 +1,98 @@
+// Coordinate maths, vectorised across samples: it would otherwise cost more than reading a narrow group's channels.
+#pragma once
+
+#include "common/coordinates.h"
+#include "cpu/routines.h"
+#include "cpu/simd/vector.h"
+
+namespace jax_deform::cpu {
+namespace {
+
+template <class T, int kRank, Boundary kBoundary>
+void LocateAxis(const Points<T>& points, int axis, int start) {
+  const Index row = axis * points.corners.stride;
+  const int *step = points.step + row, *size = points.size + row;
+  const T* offset = points.offset + axis;
+  int *low = points.low + row, *high = points.high + row;
+  T* fraction = points.fraction + row;
+  const Index count = RoundUp(points.count, kSampleAlignment);
+  JD_INDEPENDENT
+  for (Index s = 0; s < count; ++s) {
+    const Neighbours<T> found = Locate<kBoundary>(start + step[s], offset[s * kRank], size[s]);
+    low[s] = found.low, high[s] = found.high, fraction[s] = found.fraction;
+  }
+}
+
+template <class T>
+bool AnyFar(const Points<T>& points) {
+  int far = 0;
+  for (Index i = 0; i < Index{points.count} * points.rank; ++i) far |= IsFar(points.offset[i]);
+  return far;
+}
+
+template <class T>
+bool LocatePoints(const Points<T>& points, const int* window_start, const Boundary* boundary) {
+  return WithRank(points.rank, [&](auto rank) {
+    for (int axis = 0; axis < rank; ++axis) {
+      if (boundary[axis] == Boundary::kZeros) {
+        LocateAxis<T, rank, Boundary::kZeros>(points, axis, window_start[axis]);
+      } else if (boundary[axis] == Boundary::kEdge) {
+        LocateAxis<T, rank, Boundary::kEdge>(points, axis, window_start[axis]);
+      } else {
+        if (AnyFar(points)) return false;
+        LocateAxis<T, rank, Boundary::kWrap>(points, axis, window_start[axis]);
+      }
+    }
+    return true;
+  });
+}
+
+template <class T, int kRank>
+void WeighCorners(const Points<T> points) {
+  constexpr int N = kLanes<T>;
+  using Ints = Vector<int, N>;
+  using Unsigned = Vector<unsigned, N>;  // A corner that is outside may overflow on the way.
+  const Index stride = points.corners.stride;
+  for (Index s = 0; s < points.count; s += N) {
+    Ints index[kRank][2], weightless[kRank][2];
+    Vector<T> factor[kRank][2];
+    JD_UNROLL
+    for (int axis = 0; axis < kRank; ++axis) {
+      index[axis][0] = Load<N>(points.low + axis * stride + s);
+      index[axis][1] = Load<N>(points.high + axis * stride + s);
+      factor[axis][1] = Load<N>(points.fraction + axis * stride + s);
+      factor[axis][0] = 1 - factor[axis][1];
+      weightless[axis][0] = Convert<int, N>(factor[axis][0] == 0);
+      weightless[axis][1] = Convert<int, N>(factor[axis][1] == 0);
+    }
+    const Vector<T> mask = Load<N>(points.mask + s);
+    const auto first = BitCast<Unsigned>(Load<N>(points.first_pixel + s));
+    JD_UNROLL
+    for (int corner = 0; corner < 1 << kRank; ++corner) {
+      Unsigned pixel{};
+      Ints outside{}, dropped{};
+      Vector<T> weight = mask;
+      JD_UNROLL
+      for (int axis = 0; axis < kRank; ++axis) {
+        const int side = corner >> (kRank - 1 - axis) & 1;
+        pixel =
+            pixel * BitCast<Unsigned>(Load<N>(points.size + axis * stride + s)) + BitCast<Unsigned>(index[axis][side]);
+        outside |= index[axis][side];
+        dropped |= weightless[axis][side];
+        weight *= factor[axis][side];
+      }
+      const Ints neighbour = BitCast<Ints>(first + pixel) | (outside >> 31);
+      if (points.neighbour) Store(points.neighbour + corner * stride + s, neighbour);
+      Store(points.corners.pixel + corner * stride + s, neighbour | dropped);
+      Store(points.corners.weight + corner * stride + s, weight);
+    }
+  }
+}
+
+template <class T>
+void Weigh(const Points<T>& points) {
+  WithRank(points.rank, [&](auto rank) { WeighCorners<T, rank>(points); });
+}
+
+}  // namespace
+}  // namespace jax_deform::cpu

@@ -1,0 +1,48 @@
+// How both passes share output pixels and scratch among threads. No result depends on these choices.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/arena.h"
+#include "cpu/problem.h"
+
+namespace jax_deform::cpu {
+
+// A tile's rows share each load of the kernel from beyond the L1 cache. Both numbers are multiples of a block's height.
+constexpr int kMaxTileRows = 96, kMinTileRows = 6;
+constexpr int kMaxThreads = 64;
+
+// The most threads that `pixels` output pixels repay: waking one costs about as much as this many multiply-adds.
+inline int UsefulThreads(const Sizes& sizes, int64_t pixels, int threads) {
+  constexpr double kWorkPerThread = 1 << 19, kSampleCost = 128, kChannelCost = 8;
+  const double outputs = sizes.has_kernel() ? sizes.features / sizes.feature_groups : 0;
+  const double per_pixel = kSampleCost * sizes.samples_per_pixel() + (kChannelCost + outputs) * sizes.column_size();
+  const double useful = std::min<double>(per_pixel * pixels / kWorkPerThread, pixels);
+  return static_cast<int>(std::clamp<double>(useful, 1, std::clamp(threads, 1, kMaxThreads)));
+}
+
+// Rows of a tile, at most `most`, so that each thread gets an equal number of tiles.
+inline int TileRows(int64_t pixels, int most, int threads) {
+  const int64_t tiles = RoundUp<int64_t>(CeilDiv<int64_t>(pixels, most), threads);
+  return static_cast<int>(std::min<int64_t>(RoundUp<int64_t>(CeilDiv(pixels, tiles), kMinTileRows), most));
+}
+
+// `take(arena)` lays out one thread's scratch.
+template <class Take>
+int64_t ScratchBytes(const Take& take) {
+  Arena counter;
+  take(counter);
+  return counter.used();
+}
+
+// Scratch for up to `threads` threads: at least one, and as many more as `budget` allows.
+template <class Take>
+auto TakeScratch(Arena& arena, int threads, int64_t budget, const Take& take) {
+  std::vector<decltype(take(arena))> scratch;
+  const int64_t count = std::clamp<int64_t>(budget / ScratchBytes(take), 1, threads);
+  for (int64_t i = 0; i < count; ++i) scratch.push_back(take(arena));
+  return scratch;
+}
+
+}  // namespace jax_deform::cpu

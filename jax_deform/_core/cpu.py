@@ -1,0 +1,79 @@
+"""Lowers `gather` and `conv` to the fused CPU handlers."""
+
+import math
+from functools import partial
+
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct
+
+from jax_deform._core import extensions
+from jax_deform._core.arguments import Ints
+from jax_deform._core.arrays import accumulation_dtype
+from jax_deform._core.custom_call import custom_call
+from jax_deform._core.spec import Arrays, Kernels, Spec, Types
+
+try:
+    extension = extensions.load("_cpu", "cpu")
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "jax_deform's compiled CPU module is missing. If Python was started in a clone of the project, the source"
+        " folder is hiding the installed package: run from another folder, or install with `pip install -e .`."
+    ) from error
+
+_OPERANDS = ("x", "offset", "mask", "kernel", "bias")
+_ANY_BATCH = 2**31  # Stands for a symbolic batch. The workspace stops growing long before.
+
+
+def kernels(spec: Spec) -> Kernels:
+    return Kernels(partial(_forward, spec), partial(_backward, spec))
+
+
+def _forward(spec: Spec, operands: Arrays, results: Types, shards: Ints) -> Arrays:
+    workspace = _workspace_bytes(spec, operands, results, shards)
+    inputs = [operands.get(name) for name in _OPERANDS]
+    (y,) = custom_call("jax_deform_cpu_forward", inputs, [results["y"]], shards, workspace, spec.geometry.attributes())
+    return {"y": y}
+
+
+def _backward(spec: Spec, operands: Arrays, results: Types, shards: Ints) -> Arrays:
+    every_pixel = _batch_shape(spec, operands) + spec.geometry.output_shape
+
+    def summed_in_place(name: str, shape: Ints) -> bool:
+        return name in ("kernel", "bias") or (name != "x" and shape[: len(every_pixel)] != every_pixel)
+
+    wide = accumulation_dtype(operands["cotangent"])
+    types = {n: ShapeDtypeStruct(r.shape, wide) if summed_in_place(n, r.shape) else r for n, r in results.items()}
+    gradients = custom_call(
+        "jax_deform_cpu_backward",
+        [operands.get(name) for name in (*_OPERANDS, "cotangent")],
+        [types.get(name) for name in _OPERANDS],
+        shards,
+        _workspace_bytes(spec, operands, results, shards),
+        spec.geometry.attributes(),
+    )
+    return dict(zip(_OPERANDS, gradients, strict=True))
+
+
+def _batch_shape(spec: Spec, operands: Arrays) -> Ints:
+    return jnp.broadcast_shapes(*(array.shape[: -spec.rank(name)] for name, array in operands.items()))
+
+
+def _workspace_bytes(spec: Spec, operands: Arrays, results: Types, shards: Ints) -> int:
+    image = operands["x"] if "x" in operands else results["x"]
+    images = math.prod(_batch_shape(spec, operands)[len(shards) :])
+    images = min(images, _ANY_BATCH) if isinstance(images, int) else _ANY_BATCH
+    wide = accumulation_dtype(image)
+    staged = "x" in results and results["x"].dtype != wide
+    return extension.workspace_bytes(
+        backward="cotangent" in operands,
+        float64=wide == jnp.float64,
+        rank=spec.geometry.rank,
+        taps=spec.geometry.taps,
+        channels=image.shape[-1],
+        groups=operands["offset"].shape[-3],
+        features=operands.get("kernel", image).shape[-1],
+        feature_groups=spec.feature_groups if "kernel" in operands else 0,
+        images=images,
+        pixels=images * spec.geometry.output_pixels,
+        staged_image_size=math.prod(image.shape[-2:]) if staged else 0,
+    )
