@@ -31,6 +31,9 @@ struct Operand {
   // Which of its examples image number `image` of the batch uses.
   JD_HOST_DEVICE int64_t Example(int64_t image) const {
     int64_t example = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // There is usually one term, and its 64-bit divisions are long.
+#endif
     for (int i = 0; i < term_count; ++i) example += image / terms[i].divisor % terms[i].size * terms[i].stride;
     return example;
   }
