@@ -1,0 +1,55 @@
+"""Temporary memory is bounded, whatever the batch, and shared operands are not copied."""
+
+import jax
+import numpy as np
+import pytest
+from support import operators as op
+from support.checks import both_passes, on_cpu, temporary_bytes
+
+BOUND = (64 if on_cpu() else 512) * 2**20
+
+
+def passes_need(case, batch, shared=()):
+    """The temporary bytes of both passes, if the single image of `case` became `batch`. Nothing is allocated."""
+    grown = set(case.batched) - set(shared)
+    types = {
+        k: jax.ShapeDtypeStruct((batch, *a.shape[1:]) if k in grown else a.shape, a.dtype)
+        for k, a in case.arrays.items()
+    }
+    function = case.function()
+    return temporary_bytes(
+        jax.jit(both_passes(function, case.floats)).lower(types, jax.eval_shape(function, types)).compile()
+    )
+
+
+LAYERS = {
+    "conv": (op.conv, {"size": (64, 64), "channels": 64, "features": 64, "groups": 8}),
+    "wide": (op.conv, {"size": (25, 42), "channels": 512, "features": 512, "groups": 1}),
+    "depthwise": (op.conv, {"size": (56, 56), "channels": 256, "features": 256, "feature_group_count": 256}),
+    "volume": (op.conv, {"size": (16, 16, 16), "channels": 32, "features": 32, "groups": 1}),
+    "transposed": (op.transposed, {"size": (64, 64), "channels": 64, "features": 64, "strides": 2}),
+    "aggregate": (op.aggregate, {"size": (56, 56), "channels": 128, "groups": 4}),
+    "sample": (op.sample, {"size": (64, 64), "channels": 64, "queries": 5000, "groups": 8}),
+    "attention": (op.attention, {"size": (50, 84), "channels": 256, "queries": 5000, "groups": 8}),
+    "equi": (op.equi, {"size": (64, 128), "channels": 64, "features": 64}),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_temporary_memory_does_not_grow_with_the_batch(layer):
+    build, arguments = LAYERS[layer]
+    case = build((1,), **arguments)
+    assert max(passes_need(case, batch) for batch in (1, 10, 400)) <= BOUND
+
+
+@pytest.mark.parametrize("layer", ["conv", "transposed", "aggregate", "sample", "attention"])
+def test_operands_shared_by_the_batch_are_not_copied(layer):
+    build, arguments = LAYERS[layer]
+    case = build((1,), **arguments)
+    assert passes_need(case, 4000, shared=(case.coordinates, case.weights)) <= BOUND
+
+
+def test_one_large_image_needs_no_more():
+    case = op.conv((1,), (1, 1), 128, features=128, groups=16)
+    large = {k: np.broadcast_to(case.arrays[k], (1, 1080, 1920, *case.arrays[k].shape[3:])) for k in case.batched}
+    assert passes_need(case.replace(**large), 1) <= BOUND

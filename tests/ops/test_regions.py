@@ -1,0 +1,108 @@
+"""What is particular to the two RoI poolings: their boxes."""
+
+import jax
+import numpy as np
+import pytest
+from support import operators as op
+from support.case import Case
+from support.checks import assert_close, assert_equal, check, forward, run
+
+import jax_deform
+
+each_pooling = op.each("psroi_pool", "roi_align")
+USUAL = [0, 0, 3, 3]
+
+
+def with_boxes(case, *boxes):
+    """Three boxes for each image."""
+    return case.replace(boxes=np.resize(np.float32(boxes), (2, 3, 4)))
+
+
+@pytest.mark.parametrize(
+    "boxes",
+    [
+        pytest.param([[4, 3, 1, 0], [1, 3, 4, 0], [4, 0, 1, 3]], id="inverted"),
+        pytest.param([[2, 2, 2, 2], [0, 0, 0, 0], [1, 1.25, 4, 1.25]], id="empty"),
+        pytest.param([[-3, -2, 2, 2], [3, 2, 9, 8], [-8, -8, 16, 16]], id="overhanging"),
+        pytest.param([[-0.5, -1.5, 2.5, 1.5], [0.5, 1.5, 3.5, 2.5], [-2.5, 0.5, -0.5, 4.5]], id="halves"),
+    ],
+)
+@each_pooling
+def test_unusual_boxes(build, boxes, implementation):
+    case = with_boxes(build(), *boxes)
+    y, _ = check(case, implementation)
+    assert_close(y, case.by_loops())
+
+
+@each_pooling
+def test_boxes_outside_the_image_give_zero(build, implementation):
+    case = with_boxes(build(), [20, 20, 30, 30], [-30, 0, -20, 3], [1e30, 1e30, 3e38, 3e38])
+    case.arrays["x"][:] = np.nan  # No pixel is read at all.
+    y, gradients = run(case, implementation)
+    assert not y.any()
+    assert not gradients["x"].any()
+
+
+@each_pooling
+def test_huge_boxes_give_finite_results(build, implementation):
+    y, gradients = run(with_boxes(build(), [-3e38, -3e38, 3e38, 3e38], [0, 0, 1e30, 3e9], USUAL), implementation)
+    assert all(np.isfinite(array).all() for array in (y, *gradients.values()))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@each_pooling
+def test_a_non_finite_box_spoils_only_itself(build, value, implementation):
+    expected, expected_gradients = run(build(), implementation)
+    spoilt = np.array([[False, True, False], [False] * 3])
+    for corner in range(4):
+        case = build()
+        case.arrays["boxes"][0, 1, corner] = value
+        y, gradients = run(case, implementation)
+        assert_equal(y, np.where(spoilt[..., None, None, None], np.nan, expected))
+        assert_equal(gradients["offset"][~spoilt], expected_gradients["offset"][~spoilt])
+        assert np.isfinite(gradients["x"]).all()
+        assert not gradients["boxes"].any()
+
+
+@each_pooling
+def test_no_offset_means_zero_and_samples_on_the_limits_are_kept(build):
+    """Bins of these boxes sample at exactly -1, -0.5, size - 0.5 and size."""
+    case = with_boxes(build(), [0, 0, 7, 7], [-1, -1, 7, 3], [-0.75, -1, 3.25, 3], [2, 1, 10, 9], [1, 2, 9, 6], USUAL)
+    y, _ = check(case.replace(offset=None))
+    assert_close(y, case.replace(offset=None).by_loops())
+    assert_equal(y, forward(case.replace(offset=0 * case.arrays["offset"])))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"group_size": 1, "output_size": 2},
+        {"group_size": 3, "output_size": 3},
+        {"group_size": 3, "output_size": (2, 7)},
+    ],
+    ids=str,
+)
+def test_each_bin_reads_its_own_channels(options):
+    side, (rows, columns) = options["group_size"], np.broadcast_to(options["output_size"], 2)
+    x = np.broadcast_to(np.arange(2.0 * side**2), (6, 6, 2 * side**2))
+    i, j, d = np.indices((rows, columns, 2))
+    y = jax.jit(lambda x: jax_deform.deform_psroi_pool(x, [[1, 1, 4, 4]], **options))(x)
+    assert_close(y[0], (d * side + i * side // rows) * side + j * side // columns)
+
+
+def test_a_missing_value_stays_in_its_own_bin(implementation):
+    case = with_boxes(op.psroi_pool(), USUAL)
+    case.arrays["x"][..., 5] = np.nan  # Output channel 1, in the top right quarter.
+    expected = np.zeros((2, 3, 2, 4, 4), bool)
+    expected[:, :, 0, 2:, 1] = True
+    y, gradients = run(case.replace(offset=0 * case.arrays["offset"]), implementation)
+    assert_equal(np.isnan(y), expected)
+    assert np.isfinite(gradients["offset"][:, :, 0, 0]).all()
+
+
+@op.cases(
+    psroi_pool=Case("deform_psroi_pool", op.psroi_pool().arrays, {"output_size": 3, "group_size": 2}, 1),
+    roi_align=Case("deform_roi_align", op.roi_align().arrays, {"output_size": (2, 4)}, 1),
+)
+def test_default_options(case):
+    assert_close(forward(case), case.by_loops())

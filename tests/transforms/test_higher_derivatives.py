@@ -1,0 +1,100 @@
+"""Forward mode and higher orders, against finite differences of the oracle."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import operators as op
+from support.case import subsets
+from support.checks import assert_close, both_passes, expectation, random_like
+from support.derivatives import SECOND_ORDER, TOLERANCE, directional, jvp, second_order, tangents_for
+from support.transforms import compile_and_compare, scanned
+
+SMALL = {"batch": (1,), "size": (4,), "channels": 2, "features": 2, "groups": 1, "window": 2}
+
+
+@op.each()
+def test_jvp_of_both_passes(build):
+    """Forward mode and forward over reverse, in one program."""
+    case = build((1,))
+    tangents, (cotangent, _) = tangents_for(case), expectation(case)
+    passes = both_passes(case.function(), case.floats)
+    expected = directional(case, tangents, cotangent)
+    compile_and_compare(jvp(lambda arrays: passes(arrays, cotangent)), (case.arrays, tangents), expected, TOLERANCE)
+
+
+@op.each("conv", "transposed", "sample", "roi_align")
+def test_grad_of_grad(build):
+    case = build((1,))
+    function, arguments, expected = second_order(case, case.function())
+    compile_and_compare(function, arguments, expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: scanned(jax.checkpoint(f))], ids=["plain", "scan"])
+@pytest.mark.parametrize("order", SECOND_ORDER)
+def test_second_order(order, wrap, implementation):
+    case = op.conv(**SMALL | {"batch": (2,)}).shared("offset", 0)
+    compile_and_compare(*second_order(case, wrap(case.function(implementation)), order), TOLERANCE)
+
+
+@pytest.mark.parametrize("moving", subsets(("x", "offset", "kernel")) + subsets(("mask", "bias")), ids="-".join)
+def test_jvp_of_some_arguments(moving):
+    case = op.conv(**SMALL)
+    tangents = tangents_for(case, moving)
+    compile_and_compare(jvp(case.function()), (case.arrays, tangents), directional(case, tangents), TOLERANCE)
+
+
+@pytest.mark.subset
+def test_eager_jvp_and_linearize():
+    case = op.conv(**SMALL)
+    tangents = tangents_for(case)
+    expected = directional(case, tangents)
+    assert_close(jvp(case.function())(case.arrays, tangents), expected, TOLERANCE)
+    assert_close(jax.linearize(case.function(), case.arrays)[1](tangents), expected, TOLERANCE)
+
+
+def test_jvp_through_cond():
+    case = op.conv(**SMALL)
+    function, tangents = case.function(), tangents_for(case)
+    branched = jvp(lambda arrays: jax.lax.cond(arrays["x"].sum() < 1e9, function, lambda a: 2 * function(a), arrays))
+    compile_and_compare(branched, (case.arrays, tangents), directional(case, tangents), TOLERANCE)
+
+
+def test_boxes_have_no_tangent():
+    case = op.roi_align()
+    assert not jax.jit(jvp(case.function()))(case.arrays, tangents_for(case, ["boxes"])).any()
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+@op.each("conv", "transposed")
+def test_jacobians(build, jacobian):
+    case = build(**SMALL)
+    y, pullback = case.analytic()
+    rows = [pullback(row.reshape(y.shape)) for row in np.eye(y.size)]
+    expected = jax.tree.map(lambda *parts: np.reshape(parts, y.shape + parts[0].shape), *rows)
+    compile_and_compare(jacobian(case.function()), (case.arrays,), expected)
+
+
+def test_hessian():
+    case = op.conv(**SMALL)
+    tangents, (cotangent, _) = tangents_for(case), expectation(case)
+    hessian = jax.jit(jax.hessian(lambda arrays: (case.function()(arrays) * cotangent).sum()))(case.arrays)
+    product = {
+        row: sum(np.tensordot(block, tangents[name], tangents[name].ndim) for name, block in blocks.items())
+        for row, blocks in hessian.items()
+    }
+    assert_close(product, directional(case, tangents, cotangent)[1], TOLERANCE)
+
+
+def test_jvp_of_jvp_and_third_order():
+    """The result is linear in each of x, mask and kernel, so a mixed derivative substitutes the tangents for them."""
+    case = op.conv(**SMALL).replace(bias=None)
+    function, tangents = case.function(), tangents_for(case)
+    cotangent = random_like(case.analytic()[0], jnp.float32)
+
+    def twice(arrays):
+        return jvp(lambda a: jvp(function)(a, {"x": tangents["x"]}))(arrays, {"mask": tangents["mask"]})
+
+    y, pullback = case.replace(x=tangents["x"], mask=tangents["mask"]).analytic()
+    expected = y, {name: pullback(cotangent)[name] for name in ("kernel", "offset")}
+    compile_and_compare(both_passes(twice, ("kernel", "offset")), (case.arrays, cotangent), expected)

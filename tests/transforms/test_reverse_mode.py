@@ -1,0 +1,130 @@
+"""`jit`, eager calls and reverse mode, which must train on the native kernels inside any control flow."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from support import operators as op
+from support.case import subsets
+from support.checks import assert_close, both_passes, cpu_only, expectation
+from support.transforms import assert_trains_on_kernels, check_passes, kernel_calls, scanned
+
+from jax_deform._core import native_op, platforms
+from jax_deform._core.spec import Kernels
+
+
+def branched(function):
+    return lambda arrays: lax.cond(arrays["x"].sum() < 1e9, function, lambda a: 2 * function(a), arrays)
+
+
+WRAPPERS = {
+    "plain": lambda function: function,
+    "jit": jax.jit,
+    "scan": scanned,
+    "cond": branched,
+    "checkpoint": jax.checkpoint,
+    "scan_of_checkpoint": lambda function: scanned(jax.checkpoint(function)),
+    "checkpoint_of_scan": lambda function: jax.checkpoint(scanned(function)),
+}
+
+
+@op.each()
+def test_jit_scan_and_checkpoint(build):
+    case = build()
+    assert_trains_on_kernels(check_passes(case, scanned(jax.checkpoint(jax.jit(case.function())))))
+
+
+@op.each("conv", "transposed", "attention")
+def test_scan_and_checkpoint_in_xla(build):
+    case = build()
+    assert "jax_deform_c" not in check_passes(case, scanned(jax.checkpoint(case.function("xla"))))
+
+
+@pytest.mark.subset
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_reverse_mode_uses_custom_vjp_and_the_backward_kernel(wrapper, monkeypatch):
+    rule, used = native_op._call_with_vjp.bwd, []
+    monkeypatch.setattr(native_op._call_with_vjp, "bwd", lambda *arguments: used.append(True) or rule(*arguments))
+    case = op.conv(features=11 + list(WRAPPERS).index(wrapper), groups=4)  # A new shape is traced afresh.
+    assert_trains_on_kernels(check_passes(case, WRAPPERS[wrapper](case.function())))
+    assert used
+
+
+@op.each("conv", "transposed", "sample", "aggregate", "equi")
+def test_eager(build):
+    case = build()
+    cotangent, expected = expectation(case)
+    assert_close(both_passes(case.function(), case.floats)(case.arrays, cotangent), expected)
+
+
+@op.each("attention", "psroi_pool", "roi_align", "depth", "gated_depth")
+def test_eager_forward(build):
+    case = build()
+    assert_close(case.function()(case.arrays), case.analytic()[0])
+
+
+@op.each("conv", "transposed")
+def test_with_jit_disabled(build, implementation):
+    case = build()
+    cotangent, expected = expectation(case)
+    with jax.disable_jit():
+        assert_close(both_passes(case.function(implementation), case.floats)(case.arrays, cotangent), expected)
+
+
+@cpu_only("replaces the CPU's lowering")
+def test_eager_gradients_compile_each_kernel_once(monkeypatch):
+    lowering, lowered = platforms.LOWERINGS["cpu"], []
+
+    def counted(name, kernel):  # Dead code is removed before it is lowered.
+        return lambda *arguments: lowered.append(name) or kernel(*arguments)
+
+    monkeypatch.setitem(
+        platforms.LOWERINGS, "cpu", lambda spec: Kernels(*map(counted, Kernels._fields, lowering(spec)))
+    )
+    case = op.conv(features=10, groups=4)
+    for _ in range(3):
+        jax.grad(lambda arrays: jnp.sin(case.function()(arrays)).sum())(case.arrays)
+    assert lowered == ["forward", "backward"]
+
+
+@cpu_only("reads the CPU kernels' calls")
+@pytest.mark.parametrize("wanted", subsets(("x", "offset", "kernel")) + subsets(("mask", "bias")), ids="-".join)
+def test_only_the_wanted_gradients_are_computed(wanted):
+    case = op.conv()
+    hlo = check_passes(case, case.function(), wanted)
+    ((_, gradients),) = kernel_calls(hlo, "backward")
+    assert gradients == [case.arrays[name].size for name in case.arrays if name in wanted]
+    assert len(kernel_calls(hlo, "forward")) == 1
+
+
+@cpu_only("reads the CPU kernels' calls")
+@op.each("sample", "aggregate", "attention", "psroi_pool", "roi_align", "equi", "depth", "gated_depth")
+def test_the_images_gradient_alone(build):
+    case = build()
+    ((_, gradients),) = kernel_calls(check_passes(case, case.function(), (case.image,)), "backward")
+    assert gradients == [case.arrays[case.image].size]
+
+
+@cpu_only("reads the CPU kernels' calls")
+def test_the_transposed_convolutions_input_gradient_is_one_forward_kernel():
+    case = op.transposed()
+    hlo = check_passes(case, case.function(), ("x",))
+    assert len(kernel_calls(hlo, "forward")) == len(kernel_calls(hlo, "backward")) == 1
+
+
+def test_a_tangent_that_is_a_concrete_zero():
+    frozen = jax.custom_jvp(lambda a: a)
+    frozen.defjvp(lambda primals, _: (primals[0], jnp.zeros_like(primals[0])))
+    case = op.conv()
+    cotangent, (y, gradients) = expectation(case)
+    function = case.function()
+    passes = both_passes(lambda arrays: function(arrays | {"offset": frozen(arrays["offset"])}), case.floats)
+    compiled = jax.jit(passes).lower(case.arrays, cotangent).compile()
+    assert_close(compiled(case.arrays, cotangent), (y, gradients | {"offset": 0 * gradients["offset"]}))
+    assert_trains_on_kernels(compiled.as_text())
+
+
+def test_two_settings_in_one_program():
+    case, other = op.conv(), op.conv(boundary="wrap")
+    results = jax.jit(lambda arrays: (case.function()(arrays), other.function()(arrays)))(case.arrays)
+    assert_close(results, (case.analytic()[0], other.analytic()[0]))
