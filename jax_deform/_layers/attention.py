@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_deform._core.arguments import Ints, integer
-from jax_deform._core.arrays import accumulation_dtype, check_divides, real_array
+from jax_deform._core.arrays import Batch, accumulation_dtype, check_divides
 from jax_deform._layers.definition import Definition, as_features, widen
 from jax_deform._layers.sublayers import XAVIER_UNIFORM, ZEROS, Dense, RunSublayer, Sublayer
 from jax_deform._ops.sampling import level_shapes, multi_scale_deform_attention
@@ -51,16 +51,15 @@ class MultiScaleDeformAttention(Definition):
         if len(levels) != self.num_levels:
             raise ValueError(f"spatial_shapes must have num_levels = {self.num_levels} levels, got {levels}")
         pixels = sum(height * width for height, width in levels)
-        if value.ndim != query.ndim or value.shape[-2] != pixels:
+        batch = Batch("query", query, ["Q", "C"], allow_empty=True)
+        value = run("value_proj", batch.operand("value", value, {"pixels of all levels": pixels, "C": None}))
+        reference = batch.operand("reference", reference, {"Q": query.shape[-2], "L or 1": None, "2 or 4": None})
+        if reference.shape[-2] not in (1, self.num_levels) or reference.shape[-1] not in (2, 4):
             raise ValueError(
-                f"value must have shape (*batch, {pixels}, C) for spatial_shapes {levels}, with the batch axes of"
-                f" query, {query.shape[:-2]}, got {value.shape}"
+                f"reference must have shape (*batch, Q, {self.num_levels} or 1, 2 or 4), got {reference.shape}"
             )
-        reference = self._checked_reference(reference, query)
-
-        value = run("value_proj", value)
         if mask is not None:
-            value = jnp.where(_checked_mask(mask, value)[..., None], value, 0)
+            value = jnp.where(batch.operand("mask", mask, {"pixels of all levels": pixels})[..., None] != 0, value, 0)
         value = value.reshape(*value.shape[:-1], self.num_heads, self.features // self.num_heads)
 
         heads = (*query.shape[:-1], self.num_heads)
@@ -73,17 +72,6 @@ class MultiScaleDeformAttention(Definition):
         attended = multi_scale_deform_attention(value, levels, locations, weights, **self.operator_keywords)
         return run("output_proj", attended)
 
-    def _checked_reference(self, reference: Any, query: jax.Array) -> jax.Array:
-        reference = as_features("reference", reference, ("Q", "L", "2 or 4"))
-        *_, queries, levels, coordinates = reference.shape
-        fits = reference.ndim == query.ndim + 1 and queries == query.shape[-2]
-        if not fits or levels not in (1, self.num_levels) or coordinates not in (2, 4):
-            raise ValueError(
-                f"reference must have shape (*batch, Q, L or 1, 2 or 4) with (*batch, Q) = {query.shape[:-1]} and"
-                f" L = {self.num_levels}, got {reference.shape}"
-            )
-        return reference
-
     def _locations(self, reference: jax.Array, offset: jax.Array, levels: list[Ints]) -> jax.Array:
         dtype = accumulation_dtype(reference, offset)
         reference, offset = reference.astype(dtype), offset.astype(dtype)
@@ -95,10 +83,3 @@ class MultiScaleDeformAttention(Definition):
 
 def queries_and_values(query: Any, value: Any, width: int | None = None) -> tuple[jax.Array, jax.Array]:
     return as_features("query", query, ("Q", "C"), width), as_features("value", value, ("pixels", "C"), width)
-
-
-def _checked_mask(mask: Any, value: jax.Array) -> jax.Array:
-    mask = real_array("mask", mask)
-    if mask.ndim != value.ndim - 1 or mask.shape[-1] != value.shape[-2]:
-        raise ValueError(f"mask must have shape {value.shape[:-1]}, one flag for each value, got {mask.shape}")
-    return mask.astype(bool)

@@ -45,8 +45,8 @@ def as_float(name: str, value: Any) -> jax.Array:
 
 
 def as_features(name: str, array: Any, axes: tuple[str, ...], width: int | None = None) -> jax.Array:
-    """`array` as floats of shape (*batch, *axes), whose last axis has the size `width` if that is given."""
-    array = as_float(name, array)
+    """`array`, checked to have the shape (*batch, *axes), whose last axis has the size `width` if that is given."""
+    array = real_array(name, array)
     if array.ndim < len(axes):
         raise ValueError(f"{name} must have shape (*batch, {', '.join(axes)}), got {array.shape}")
     if width is not None and array.shape[-1] != width:

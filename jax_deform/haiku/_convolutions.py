@@ -15,7 +15,7 @@ from jax_deform._core.arguments import IntOrInts
 from jax_deform._core.arrays import spatial_axes
 from jax_deform._core.geometry import Boundary, Padding
 from jax_deform._layers import convolution, deformable, transposed
-from jax_deform._layers.definition import as_features, as_image
+from jax_deform._layers.definition import as_features, as_float, as_image
 from jax_deform._layers.deformable import Activation, OffsetAndMask, twice_sigmoid
 from jax_deform.haiku._options import channels_first, convolution_options
 from jax_deform.haiku._sublayers import runner
@@ -45,7 +45,8 @@ class _Convolution(hk.Module):
 
     @hk.transparent
     def _convolve(self, x: ArrayLike, precision: Any, **arrays: Any) -> jax.Array:
-        definition, x = dataclasses.replace(self._definition, precision=precision), self._channels_last("x", x)
+        definition = dataclasses.replace(self._definition, precision=precision)
+        x = self._channels_last("x", as_float("x", x))
         shape = definition.kernel_shape(x.shape[-1])
         w_init = self.w_init or hk.initializers.TruncatedNormal(1 / math.sqrt(math.prod(shape) / self.output_channels))
         kernel, bias = hk.get_parameter("w", shape, x.dtype, init=w_init), None

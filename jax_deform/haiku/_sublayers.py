@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_deform._layers import sublayers
 from jax_deform._layers.convolution import dilated
-from jax_deform._layers.definition import Definition
+from jax_deform._layers.definition import Definition, as_float
 from jax_deform._layers.deformable import circular_padding
 
 
@@ -18,6 +18,7 @@ def runner(definition: Definition, in_features: int) -> sublayers.RunSublayer:
     described = definition.sublayers(in_features)
 
     def run(name: str, x: jax.Array) -> jax.Array:
+        x = as_float(name, x)  # Haiku gives parameters the dtype of their input.
         match sublayer := described[name]:
             case sublayers.Dense():
                 w_init, b_init = _initializer(sublayer.kernel_init), _initializer(sublayer.bias_init)

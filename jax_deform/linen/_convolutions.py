@@ -1,6 +1,7 @@
 """The convolution layers for Linen."""
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
@@ -158,7 +159,7 @@ class DeformConvTranspose3D(_Deformable, _ConvTransposeOptions):
     _rank = 3
 
 
-class DepthDeformConv2D(_Predicting, _ConvOptions, kw_only=True):
+class DepthDeformConv2D(_Predicting, _ConvOptions):
     """`jax_deform.nnx.DepthDeformConv2D` with the arguments of `linen.Conv`.
 
     From `(*batch, H, W, C)` and a depth of `(*batch, H, W, 1)` to `(*batch, Ho, Wo, features)`.
@@ -166,6 +167,7 @@ class DepthDeformConv2D(_Predicting, _ConvOptions, kw_only=True):
 
     _definition_class = deformable.DepthDeformConv
 
+    _: KW_ONLY
     alpha: float = 1.0
     gated: bool = False
 
