@@ -1,0 +1,166 @@
+"""Loading state dicts: every key lands where it belongs, and whatever would compute something else is refused."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from layers.catalogue import LAYERS
+from layers.harness import nnx_parameters, random_like
+
+from jax_deform.compat import convert_torch_state, load_torch_state
+
+_CONV = LAYERS["DeformConv2D"].but(padding=1, mask_activation=jax.nn.sigmoid)
+_PLAIN = _CONV.but(call=lambda module, x: module(x, offset=np.zeros((1, 1, 1, 1, 6, 2))), predict_offsets=False)
+_MLP = {"offset_fc1": "offset_fc.0.", "offset_fc2": "offset_fc.2.", "offset_fc3": "offset_fc.4."}
+_GATE = {"center_feature_scale_proj": "center_feature_scale_proj_"}
+
+# A layer, and how its sublayers' keys start where that is not their name and a dot.
+_MODULES = {
+    "torchvision": (_PLAIN, {}),
+    "mmcv": (_CONV.but(modulated=False, use_bias=False, mask_activation=jnp.exp), {"predictor": "conv_offset."}),
+    "mmcv modulated": (_CONV, {"predictor": "conv_offset."}),
+    "CharlesShang": (_CONV.but(padding="SAME_LOWER"), {"predictor": "conv_offset_mask."}),
+    "3-D": (LAYERS["DeformConv3D"], {"predictor": "conv_offset."}),
+    "DCNv3": (LAYERS["DCNv3"], {"dw_conv": "dw_conv.0.", "dw_norm": "dw_conv.1.1."} | _GATE),
+    "DCNv4": (LAYERS["DCNv4"], _GATE),
+    "bare DCNv4": (LAYERS["DCNv4"].but(output_bias=False, dw_kernel_size=None, center_feature_scale=False), {}),
+    "attention": (LAYERS["MultiScaleDeformAttention"], {}),
+    "RoIAlign": (LAYERS["DeformRoIAlign"], _MLP | {"mask_fc1": "mask_fc.0.", "mask_fc2": "mask_fc.2."}),
+    "PS-RoI": (LAYERS["DeformPSRoIPool"].but(modulated=False), _MLP),
+    "modulated PS-RoI": (
+        LAYERS["DeformPSRoIPool"],
+        {
+            "offset_mask_fc1": "offset_mask_fc.0.",
+            "offset_mask_fc2": "offset_mask_fc.2.",
+            "offset_mask_fc3": "offset_mask_fc.4.",
+        },
+    ),
+}
+
+
+def _state_dict(module, prefix="net.conv."):
+    """Random parameters, and the same as PyTorch would hold them."""
+    layer, stems = _MODULES[module]
+    parameters, state = layer.random_parameters(), {"net.conv2.weight": np.zeros(3)}
+    for path, leaf in jax.tree.leaves_with_path(parameters):
+        *sublayer, name = (entry.key for entry in path)
+        stem = "".join(stems.get(part, f"{part}.") for part in sublayer)
+        if name == "kernel":
+            leaf = leaf.transpose(-1, -2, *range(leaf.ndim - 2))
+        state[prefix + stem + ("bias" if name == "bias" else "weight")] = leaf
+    return parameters, state
+
+
+def _nnx_layer(layer):
+    graph, state = nnx.split(nnx.eval_shape(layer.nnx))
+    return nnx.merge(graph, random_like(state, scale=7))
+
+
+def _assert_loads(layer, state, prefix, expected):
+    module = _nnx_layer(layer)
+    load_torch_state(module, state, prefix)
+    for parameters in (nnx_parameters(module), convert_torch_state(layer.linen(), state, prefix)):
+        jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), parameters, expected)
+
+
+@pytest.mark.parametrize("module", [pytest.param(m, marks=[pytest.mark.subset] * (m == "DCNv3")) for m in _MODULES])
+def test_every_key_lands_unscaled(module):
+    parameters, state = _state_dict(module)
+    _assert_loads(_MODULES[module][0], state, "net.conv.", parameters)
+
+
+def test_detectron2s_sibling_and_a_prefix_without_its_dot():
+    parameters, state = _state_dict("mmcv modulated")
+    state = {key.replace("conv.conv_offset.", "conv_offset."): value for key, value in state.items()}
+    _assert_loads(_CONV, state, "net.conv", parameters)
+    del parameters["predictor"]
+    _assert_loads(_PLAIN, state, "net.conv", parameters)
+
+
+def test_values_may_be_lists_and_take_the_param_dtype():
+    parameters, state = _state_dict("torchvision", prefix="")
+    expected = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), parameters)
+    _assert_loads(_PLAIN.but(param_dtype=jnp.bfloat16), {k: v.tolist() for k, v in state.items()}, "", expected)
+
+
+def test_an_abstract_layer_is_filled_and_a_sharded_one_stays_sharded():
+    parameters, state = _state_dict("torchvision", prefix="")
+    layer = nnx.eval_shape(_PLAIN.nnx)
+    load_torch_state(layer, state)
+    sharding = NamedSharding(Mesh(jax.devices("cpu")[:2], ("model",)), PartitionSpec("model"))
+    layer.bias.set_value(jax.device_put(np.zeros(6, np.float32), sharding))
+    load_torch_state(layer, state)
+    assert layer.bias[...].sharding == sharding
+    jax.tree.map(np.testing.assert_array_equal, nnx_parameters(layer), parameters)
+
+
+def _assert_refuses(layer, state, message, prefix="net.conv.", error=ValueError):
+    module = _nnx_layer(layer)
+    before = nnx_parameters(module)
+    with pytest.raises(error, match=message):
+        load_torch_state(module, state, prefix)
+    jax.tree.map(np.testing.assert_array_equal, nnx_parameters(module), before)
+    with pytest.raises(error, match=message):
+        convert_torch_state(layer.linen(), state, prefix)
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "message"),
+    [
+        ("mmcv modulated", {"mask_activation": jnp.tanh}, "tanh: build it with mask_activation=jax.nn.sigmoid"),
+        ("mmcv modulated", {"padding": "same", "kernel_dilation": (2, 3)}, r"'SAME' with strides.* padding=\(2, 1\)"),
+        ("mmcv modulated", {"padding": "SAME_LOWER", "strides": 3}, "reads other pixels"),
+        ("mmcv modulated", {"modulated": False}, r"conv_offset.weight.* \(24, 4, 3, 2\), got \(36, .*modulated"),
+        ("mmcv modulated", {"offset_groups": 1}, "check the layer's modulated, offset_groups"),
+        ("mmcv modulated", {"feature_group_count": 1}, "must have shape .*feature_group_count"),
+        ("mmcv modulated", {"kernel_size": (2, 3)}, r"'net.conv.weight'. must have shape \(6, 2, 2, 3\)"),
+        ("mmcv modulated", {"use_bias": False}, "has 'net.conv.bias'.* use_bias=True"),
+        ("mmcv modulated", {"predict_offsets": False}, "has 'net.conv.conv_offset.weight'.* predict_offsets=True"),
+        ("mmcv", {"use_bias": True}, "no key 'net.conv.bias'.* use_bias=False"),
+        ("torchvision", {"predict_offsets": True}, "'net.conv_offset.weight'.* predict_offsets=False"),
+        ("DCNv3", {"center_feature_scale": False}, "has 'net.conv.center_feature_scale_proj_weight'"),
+        ("DCNv3", {"groups": 4}, "offset.weight.* check the layer's features, groups"),
+        ("DCNv4", {"output_bias": False}, "output_bias=True"),
+        ("DCNv4", {"dw_kernel_size": None}, "offset_mask_dw.weight.* dw_kernel_size"),
+        ("bare DCNv4", {"dw_kernel_size": 3}, "no key 'net.conv.offset_mask_dw.weight'.* dw_kernel_size"),
+        ("bare DCNv4", {"output_bias": True}, "output_bias=False"),
+        ("attention", {"num_points": 2}, "sampling_offsets.weight.* num_points"),
+        ("RoIAlign", {"modulated": False}, "has 'net.conv.mask_fc.0.weight'.* modulated"),
+        ("RoIAlign", {"hidden_features": 8}, "hidden_features"),
+        ("PS-RoI", {"modulated": True}, "modulated"),
+    ],
+)
+def test_a_layer_built_for_other_weights_is_refused_unchanged(module, options, message):
+    _assert_refuses(_MODULES[module][0].but(**options), _state_dict(module)[1], message)
+
+
+def test_the_default_mask_activation_is_refused():
+    _assert_refuses(LAYERS["DeformConv2D"].but(padding=1), _state_dict("mmcv modulated")[1], "is twice_sigmoid")
+
+
+def test_a_bad_state_dict_is_refused_and_nothing_changes():
+    _, state = _state_dict("mmcv modulated")
+    last = "net.conv.conv_offset.bias"
+    _assert_refuses(
+        _CONV, state, "no key 'conv.weight': check prefix.* nearest keys .*'net.conv.weight'", prefix="conv"
+    )
+    _assert_refuses(_CONV, {key: value for key, value in state.items() if key != last}, f"no key '{last}'")
+    _assert_refuses(_CONV, state | {last: np.zeros(35)}, rf"{last}'. must have shape \(36,\), got \(35,\)")
+    _assert_refuses(_CONV, state | {last: np.zeros(36, complex)}, f"{last}'. must be float32", error=TypeError)
+    _assert_refuses(_CONV, state | {"net.conv_offset.weight": np.zeros(1)}, "one of the predictor keys .* got 2")
+    _assert_refuses(_CONV, list(state.items()), "state_dict must map keys to arrays", error=TypeError)
+    _assert_refuses(_CONV, state, "prefix must be a string", prefix=None, error=TypeError)
+
+
+@pytest.mark.parametrize("name", ["DeformConvTranspose2D", "EquiConv2D"])
+def test_layers_without_a_counterpart(name):
+    _assert_refuses(LAYERS[name], {}, f"got {name}, which has none", error=TypeError)
+
+
+def test_each_loader_points_to_the_other():
+    with pytest.raises(TypeError, match=r"convert_torch_state for jax_deform\.linen"):
+        load_torch_state(_CONV.linen(), {})
+    with pytest.raises(TypeError, match=r"load_torch_state is for jax_deform\.nnx"):
+        convert_torch_state(_nnx_layer(_CONV), {})
