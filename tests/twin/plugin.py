@@ -1,0 +1,21 @@
+"""`pytest -p twin.plugin` runs whatever asks for the native CPU kernels on the CUDA kernels' host twin."""
+
+import jax
+import pytest
+
+from twin import library
+
+
+def pytest_configure():
+    jax.config.update("jax_platforms", "cpu")
+
+
+def pytest_report_header():
+    return "native kernels: the host twin of the CUDA kernels"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _twin_as_native_kernels():
+    library.load()
+    with library.cuda_lowering("cpu"):
+        yield
