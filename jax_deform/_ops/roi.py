@@ -58,7 +58,7 @@ def _place_samples(
     positions = jnp.where(jnp.isfinite(start) & jnp.isfinite(offset), jnp.where(kept, clamped, -2), jnp.nan)
     regions, _, _, classes, points, _ = positions.shape[batch.rank :]
     shape = (regions * bins[0] * bins[1], classes, points)
-    return _Samples(batch.reshape(positions, *shape, 2), batch.reshape(kept, *shape).astype(dtype))
+    return _Samples(batch.reshape(positions, *shape, 2), batch.reshape(kept[..., 0], *shape).astype(dtype))
 
 
 def deform_psroi_pool(
