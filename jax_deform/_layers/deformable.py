@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_deform._core.arguments import flag, integer, real_number
-from jax_deform._core.arrays import check_divides
+from jax_deform._core.arrays import check_divides, whole_examples
 from jax_deform._core.geometry import boundaries
 from jax_deform._layers.convolution import Convolution
 from jax_deform._layers.definition import as_float, as_image, widen
@@ -113,6 +113,7 @@ class DeformConv(Convolution):
         return guide
 
     def _predict(self, run: RunSublayer, features: jax.Array) -> OffsetAndMask:
+        features = whole_examples(features, features.ndim - self.rank - 1)
         offset, logits = jnp.split(widen(run("predictor", features)), [self._num_offsets], axis=-1)
         taps = (*offset.shape[:-1], self.offset_groups, math.prod(self.kernel_size))
         offset = offset.reshape(*taps, self.rank)
@@ -126,10 +127,10 @@ class DeformConv(Convolution):
             raise ValueError(f"offset must have shape (*batch, *out, G, {len(taps)}, {self.rank}), got {offset.shape}")
         room = (taps[-1] - taps) * self.kernel_dilation
         offset = widen(offset)
-        limit = jnp.asarray(np.where(np.isin(range(self.rank), self.causal_axes), room, np.inf), offset.dtype)
-        limit = jnp.broadcast_to(limit, offset.shape)
-        # Not `minimum`, which passes a gradient at the limit, where the slope is towards the next, future sample.
-        return jnp.where(offset >= limit, limit, offset)
+        limit = np.where(np.isin(range(self.rank), self.causal_axes), room, np.inf)
+        limit = np.array(limit, offset.dtype, ndmin=offset.ndim)
+        # No gradient at the limit itself, where the slope is towards the next, future sample.
+        return jnp.where(offset < limit, offset, jax.lax.stop_gradient(jnp.minimum(offset, limit)))
 
     def _convolve(self, x: jax.Array, kernel: jax.Array, bias: jax.Array | None, **keywords: Any) -> jax.Array:
         keywords |= {"padding": self._lax_padding, "kernel_dilation": self.kernel_dilation}

@@ -1,7 +1,6 @@
 """The convolution layers for Linen."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
@@ -83,6 +82,11 @@ class _Predicting(_Convolution, kw_only=True):
         return self._definition().offsets(run, x, guide, offset, mask)
 
 
+class _DepthOptions(_Predicting, kw_only=True):
+    alpha: float = 1.0
+    gated: bool = False
+
+
 class _Deformable(_Predicting, kw_only=True):
     boundary: Boundary = "zeros"
 
@@ -159,17 +163,13 @@ class DeformConvTranspose3D(_Deformable, _ConvTransposeOptions):
     _rank = 3
 
 
-class DepthDeformConv2D(_Predicting, _ConvOptions):
+class DepthDeformConv2D(_DepthOptions, _ConvOptions):
     """`jax_deform.nnx.DepthDeformConv2D` with the arguments of `linen.Conv`.
 
     From `(*batch, H, W, C)` and a depth of `(*batch, H, W, 1)` to `(*batch, Ho, Wo, features)`.
     """
 
     _definition_class = deformable.DepthDeformConv
-
-    _: KW_ONLY
-    alpha: float = 1.0
-    gated: bool = False
 
     @nn.compact
     def __call__(

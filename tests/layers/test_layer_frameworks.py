@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import haiku as hk
 import jax
@@ -148,6 +149,10 @@ def test_precision_and_the_common_keywords_reach_everything(name, monkeypatch):
     assert seen == {("xla", True)}
 
 
+def _two_devices():
+    return jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+
+
 def test_nnx_metadata_and_out_sharding():
     def create():
         return jax_deform.nnx.DeformConv1D(
@@ -156,10 +161,22 @@ def test_nnx_metadata_and_out_sharding():
 
     layer = nnx.eval_shape(create)
     assert (layer.kernel.tag, layer.bias.tag) == ("k", "b")
-    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    mesh = _two_devices()
     sharding = NamedSharding(mesh, PartitionSpec("batch", None, None))
     with jax.set_mesh(mesh):
-        assert jax.eval_shape(lambda: create()(_X, out_sharding=sharding)).sharding.spec == sharding.spec
+        x = jax.device_put(_X, PartitionSpec(None, None, "batch"))
+        assert jax.eval_shape(lambda x: create()(x, out_sharding=sharding), x).sharding.spec == sharding.spec
+
+
+@pytest.mark.parametrize(
+    "layer", [*LAYERS.values(), LAYERS["DeformConv1D"].but(padding="CAUSAL")], ids=lambda a: a.name
+)
+def test_a_batch_stays_sharded_on_an_explicit_mesh(layer):
+    parameters = layer.random_parameters()
+    with jax.set_mesh(_two_devices()):
+        inputs = [jax.device_put(x, PartitionSpec("batch")) for x in layer.inputs]
+        for framework in FRAMEWORKS:
+            assert jax.eval_shape(partial(layer.apply, framework), parameters, *inputs).sharding.spec[0] == "batch"
 
 
 def test_haikus_mixed_precision_policy():
