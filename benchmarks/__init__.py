@@ -1,0 +1,1 @@
+"""Times jax_deform beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,34 @@
+"""Checks and times jax_deform beside its peers on the default device, and writes results.md and chart.png."""
+
+import argparse
+import os
+from pathlib import Path
+
+from tqdm import tqdm
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+
+from benchmarks import report
+from benchmarks.cases import FAMILY, LAYERS
+from benchmarks.measure import measure
+
+
+def main() -> None:
+    cases = {case.name: case for case in (*LAYERS, *FAMILY)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--cases", nargs="+", type=str.lower, choices=cases, default=list(cases))
+    parser.add_argument("--dtype", type=str.lower, choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=5, metavar="N")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
+    args = parser.parse_args()
+
+    args.output.mkdir(parents=True, exist_ok=True)
+    results = {cases[name]: measure(cases[name], args.dtype, args.rounds) for name in tqdm(args.cases)}
+    text = report.markdown(results, args.dtype, args.rounds)
+    (args.output / "results.md").write_text(text, encoding="utf-8")
+    report.chart(results, args.output / "chart.png")
+    print(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""One way of computing a case, ready to be run and timed."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass
+class Contender:
+    forward: Callable[[], Any]
+    both: Callable[[], Any] | None = None  # The result, then every input's gradient.
+    wait: Callable[[Any], Any] = lambda result: result
+    # What `both` gives, or else `forward`, in jax_deform's layouts. None if it computes something else.
+    results: Callable[[], Sequence[np.ndarray]] | None = None
+    temporary_bytes: Callable[[], int] | None = None  # Of `both`.
+
+
+def from_jax(
+    function: Callable[..., jax.Array],
+    inputs: Sequence[np.ndarray],
+    cotangent: np.ndarray,
+    dtype: str,
+    comparable: bool = True,
+) -> Contender:
+    def with_gradients(cotangent: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, ...]:
+        y, pullback = jax.vjp(function, *inputs)
+        return y, *pullback(cotangent)
+
+    dy, *arrays = (jnp.asarray(array, dtype) for array in (cotangent, *inputs))
+    forward, both = jax.jit(function), jax.jit(with_gradients).lower(dy, *arrays).compile()
+    memory: Any = both.memory_analysis()
+    return Contender(
+        forward=lambda: forward(*arrays),
+        both=lambda: both(dy, *arrays),
+        wait=jax.block_until_ready,
+        results=(lambda: [np.asarray(a, np.float32) for a in both(dy, *arrays)]) if comparable else None,
+        temporary_bytes=lambda: memory.temp_size_in_bytes,
+    )

@@ -1,0 +1,114 @@
+"""Checks a case's contenders against each other, and then times them in turn."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_deform
+from benchmarks import onnx_peer, torch_peers
+from benchmarks.cases import LAYERS, Aggregation, Attention, Case, Conv, Panorama
+from benchmarks.contender import Contender, from_jax
+
+OURS, XLA, PLAIN, ONNX = "jax_deform", '"xla"', "lax.conv", "onnxruntime"
+TORCHVISION, GRID_SAMPLE, DEFORM_CONV = "torchvision", "grid_sample", "deform_conv"
+TENFOLD, ZERO, WIDE, COLLAPSED, REPRODUCIBLE = "10× batch", "offsets 0", "offsets 8·normal", "collapsed", "reproducible"
+
+TURN_SECONDS = 0.1  # Quick calls are queued this long, so that on a GPU dispatch overlaps the device's work.
+
+
+@dataclasses.dataclass
+class Figures:
+    forward_ms: float
+    both_ms: float | None
+    temporary_mb: float | None
+
+
+def _contenders(case: Case, batch: int, dtype: str) -> dict[str, Contender]:
+    def prepared(inputs: list[np.ndarray]) -> tuple[list[np.ndarray], np.ndarray]:
+        """Rounded to the dtype, so that every contender gets the same numbers, and with a cotangent."""
+        cotangent = np.random.default_rng(1).standard_normal(jax.eval_shape(case, *inputs).shape, np.float32)
+        return [array.astype(jnp.dtype(dtype)).astype(np.float32) for array in inputs], cotangent
+
+    def variant(inputs: list[np.ndarray], function: Callable = case) -> Contender:
+        return from_jax(function, *prepared(inputs), dtype, comparable=False)
+
+    inputs, cotangent = prepared(case.inputs(batch))
+    found = {
+        OURS: from_jax(partial(case, implementation="native"), inputs, cotangent, dtype),
+        XLA: from_jax(partial(case, implementation="xla"), inputs, cotangent, dtype),
+    }
+    if jax.default_backend() == "gpu":
+        found[REPRODUCIBLE] = from_jax(partial(case, reproducible=True), inputs, cotangent, dtype)
+    if isinstance(case, Aggregation):
+        found[GRID_SAMPLE] = torch_peers.aggregation(case, inputs, cotangent, dtype)
+    elif isinstance(case, Attention):
+        found[GRID_SAMPLE] = torch_peers.attention(case, inputs, cotangent, dtype)
+    elif isinstance(case, Panorama):
+        found[DEFORM_CONV] = from_jax(case.layer, case.layer.inputs(batch), cotangent, dtype, comparable=False)
+    elif isinstance(case, Conv) and case in LAYERS:
+        found[TORCHVISION] = torch_peers.deform_conv2d(case, inputs, cotangent, dtype)
+        if jax.default_backend() == "cpu" and dtype == "float32":
+            found[ONNX] = onnx_peer.deform_conv(case, inputs)
+        found[PLAIN] = from_jax(case.plain, [inputs[0], inputs[3]], cotangent, dtype, comparable=False)
+        found[TENFOLD] = variant(case.inputs(10 * batch))
+        found[ZERO], found[WIDE] = variant(case.inputs(batch, 0.0)), variant(case.inputs(batch, 8.0))
+        taps = jax_deform.sampling_positions(np.zeros_like(inputs[1]), case.size, case.shape)
+        found[COLLAPSED] = variant([inputs[0], 3.5 - np.asarray(taps), *inputs[2:]])
+    return found
+
+
+def _check(case: Case, contenders: dict[str, Contender], dtype: str) -> None:
+    """Compares by quantiles: a sample that rounds across a pixel's edge has an unrelated offset gradient."""
+    exact = dtype == "float32" and jax.default_backend() == "cpu"
+    found = {name: contender.results() for name, contender in contenders.items() if contender.results}
+    for name, arrays in found.items():
+        for number, (theirs, ours) in enumerate(zip(arrays, found[OURS], strict=False)):
+            errors = np.abs(theirs - ours) / np.sqrt(np.mean(ours**2))
+            # The peers' half-precision coordinates are coarse, so then only the typical error can be small.
+            error, tolerance = (np.quantile(errors, 0.999), 1e-3) if exact else (np.median(errors), 0.1)
+            if not (error < tolerance and np.isfinite(errors).all()):
+                raise SystemExit(f"{case.name}: output {number} of {name} differs from {OURS}'s by {error:.1e}")
+
+
+def _time_turn(call: Callable[[], Any], wait: Callable[[Any], Any], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = call()
+        if jax.default_backend() == "cpu":
+            wait(result)
+    wait(result)
+    return (time.perf_counter() - start) / calls
+
+
+def measure(case: Case, dtype: str, rounds: int) -> dict[str, Figures]:
+    """The median over `rounds`, in each of which every contender has one turn."""
+    contenders = _contenders(case, case.gpu_batch if jax.default_backend() == "gpu" else case.cpu_batch, dtype)
+    _check(case, contenders, dtype)
+    turns = {}
+    for name, contender in contenders.items():
+        for kind, call in (("forward", contender.forward), ("both", contender.both)):
+            if call is None:
+                continue
+            seconds = _time_turn(call, contender.wait, 1)
+            if seconds < 1:  # That call may have compiled.
+                seconds = _time_turn(call, contender.wait, 1)
+            turns[name, kind] = partial(_time_turn, call, contender.wait, max(1, round(TURN_SECONDS / seconds)))
+    times: dict[tuple[str, str], list[float]] = {key: [] for key in turns}
+    for _ in range(rounds):
+        for key in sorted(turns, key=lambda key: key[1]):
+            times[key].append(1e3 * turns[key]())
+    return {
+        name: Figures(
+            statistics.median(times[name, "forward"]),
+            statistics.median(times[name, "both"]) if contender.both else None,
+            contender.temporary_bytes() / 1e6 if contender.temporary_bytes else None,
+        )
+        for name, contender in contenders.items()
+    }

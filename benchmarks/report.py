@@ -1,0 +1,115 @@
+"""Writes the measurements as Markdown tables and a chart."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.cases import FAMILY, LAYERS, Case, Conv
+from benchmarks.measure import (
+    COLLAPSED,
+    DEFORM_CONV,
+    GRID_SAMPLE,
+    ONNX,
+    OURS,
+    PLAIN,
+    REPRODUCIBLE,
+    TENFOLD,
+    TORCHVISION,
+    WIDE,
+    XLA,
+    ZERO,
+    Figures,
+)
+from jax_deform._core import cpu
+
+Results = dict[Case, dict[str, Figures]]
+PEERS = (OURS, PLAIN, ONNX, XLA, TORCHVISION, GRID_SAMPLE, DEFORM_CONV)
+VARIANTS = (TENFOLD, ZERO, WIDE, COLLAPSED, REPRODUCIBLE)
+PASSES = {"forward_ms": "Forward", "both_ms": "Forward+backward"}
+
+
+def _hardware() -> str:
+    if jax.default_backend() == "gpu":
+        return jax.devices()[0].device_kind
+    info = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", info, re.MULTILINE))
+    name = "{model name} (family {cpu family}, model {model})".format(**fields) if fields else platform.machine()
+    return f"{os.cpu_count()} cores of {name}, with the {cpu.extension.instruction_set} kernels"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] + ["---:"] * (len(header) - 1), *rows))
+
+
+def _by_contender(results: Results, names: Sequence[str], fields: Sequence[str], relative: bool = False) -> str:
+    def cell(row: dict[str, Figures], name: str) -> str:
+        values = [(getattr(row[name], field), getattr(row[OURS], field)) for field in fields] if name in row else []
+        return " / ".join(f"{v / ours:.2f}" if relative else f"{v:,.1f}" for v, ours in values if v is not None)
+
+    names = [name for name in names if any(cell(row, name) for row in results.values())]
+    return _table(["", *names], ([case.name, *(cell(row, name) for name in names)] for case, row in results.items()))
+
+
+def _ungrouped(case: Case) -> bool:
+    """XLA's grouped convolution is slow enough to flatter any mean."""
+    return isinstance(case, Conv) and case.feature_groups == 1
+
+
+def _speedups(results: Results) -> str:
+    rows = []
+    for name in PEERS[1:]:
+        for field, title in PASSES.items():
+            ratios = [
+                getattr(row[name], field) / getattr(row[OURS], field)
+                for case, row in results.items()
+                if name in row and getattr(row[name], field) and (name != PLAIN or _ungrouped(case))
+            ]
+            if ratios:
+                figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
+                rows.append([f"{title}, {name}", str(len(ratios)), *(f"{value:.2f}" for value in figures)])
+    return _table(["Its time over ours", "Layers", "Geometric mean", "Lowest", "Highest"], rows)
+
+
+def markdown(results: Results, dtype: str, rounds: int) -> str:
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", TORCHVISION, ONNX))
+    parts = [
+        "# Benchmark results",
+        f"Written by `python -m benchmarks`: {dtype}, the median of {rounds} rounds, on {_hardware()}; {versions}.",
+    ]
+    times = "Milliseconds, forward / forward+backward"
+    memory = "Temporary megabytes of forward+backward"
+    if layers := {case: row for case, row in results.items() if case in LAYERS}:
+        parts += ["## Convolution layers", _speedups(layers), f"The {PLAIN} rows leave out the grouped layer."]
+        parts += [f"{times}:", _by_contender(layers, PEERS, list(PASSES))]
+        parts += [f"{memory}:", _by_contender(layers, [OURS, TENFOLD, *PEERS[1:]], ["temporary_mb"])]
+        parts += ["Our time on other inputs over our time above, forward / forward+backward:"]
+        parts += [_by_contender(layers, VARIANTS, list(PASSES), relative=True)]
+    if family := {case: row for case, row in results.items() if case in FAMILY}:
+        parts += ["## Other operators", f"{times}:", _by_contender(family, [*PEERS, REPRODUCIBLE], list(PASSES))]
+        parts += [f"{memory}:", _by_contender(family, PEERS, ["temporary_mb"])]
+    return "\n\n".join(parts) + "\n"
+
+
+def chart(results: Results, path: Path) -> None:
+    layers = {case.name: row for case, row in results.items() if case in LAYERS}
+    if not layers:
+        return
+    figure = Figure(figsize=(11, 5), layout="constrained")
+    names = [name for name in PEERS if name in next(iter(layers.values()))]
+    for ax, (field, title) in zip(figure.subplots(1, 2, sharey=True), PASSES.items(), strict=True):
+        for i, name in enumerate(names):
+            times = [getattr(row[name], field) or np.nan for row in layers.values()]
+            ax.barh(np.arange(len(layers)) + (i - (len(names) - 1) / 2) * 0.17, times, 0.17, label=name)
+        ax.set(title=title, xscale="log", xlabel="milliseconds (shorter is faster)", ylim=(len(layers) - 0.5, -0.5))
+        ax.set_yticks(range(len(layers)), list(layers))
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=len(names))
+    figure.suptitle(_hardware())
+    figure.savefig(path, dpi=90)

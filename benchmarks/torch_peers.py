@@ -1,0 +1,88 @@
+"""PyTorch's forms of the cases. Each gets its inputs in its own layout, so that no conversion is timed."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+import torch
+import torchvision
+from torch.nn.functional import grid_sample
+
+from benchmarks.cases import Aggregation, Attention, Conv
+from benchmarks.contender import Contender
+
+Axes = tuple[int, ...] | None
+CHANNELS_FIRST, KERNEL = (0, 3, 1, 2), (3, 2, 0, 1)
+CONV_LAYOUTS: list[Axes] = [CHANNELS_FIRST, (0, 3, 4, 5, 1, 2), (0, 3, 4, 1, 2), KERNEL]
+
+
+def _from_torch(
+    function: Callable[..., torch.Tensor], arrays: Sequence[np.ndarray], layouts: Sequence[Axes], dtype: str
+) -> Contender:
+    """`arrays` are the cotangent and then the inputs; `layouts` transposes each from ours to the function's."""
+    on_gpu = jax.default_backend() == "gpu"
+    torch.backends.cuda.matmul.allow_tf32 = True  # JAX's default on a GPU.
+    dy, *inputs = (
+        torch.tensor(np.ascontiguousarray(array.transpose(axes) if axes else array))
+        .to("cuda" if on_gpu else "cpu", torch.float32 if dtype == "float32" else torch.float16)
+        .requires_grad_()
+        for array, axes in zip(arrays, layouts, strict=True)
+    )
+
+    def both() -> tuple[torch.Tensor, ...]:
+        y = function(*inputs)
+        return y, *torch.autograd.grad(y, inputs, dy)
+
+    def results() -> list[np.ndarray]:
+        found = [tensor.detach().float().cpu().numpy() for tensor in both()]
+        return [a.transpose(np.argsort(axes)) if axes else a for a, axes in zip(found, layouts, strict=True)]
+
+    def temporary_bytes() -> int:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            kept = both()
+        events = profile.profiler.kineto_results.events()  # type: ignore[union-attr, unused-ignore]
+        changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+        return max(itertools.accumulate(size for _, size in changes)) - sum(tensor.nbytes for tensor in kept)
+
+    forward = torch.no_grad()(lambda: function(*inputs))
+    return Contender(forward, both, lambda _: on_gpu and torch.cuda.synchronize(), results, temporary_bytes)
+
+
+def deform_conv2d(case: Conv, inputs: Sequence[np.ndarray], cotangent: np.ndarray, dtype: str) -> Contender:
+    def function(x: torch.Tensor, offset: torch.Tensor, mask: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        offset, mask = offset.flatten(1, 3), mask.flatten(1, 2)
+        return torchvision.ops.deform_conv2d(x, offset, weight, padding=case.size // 2, mask=mask)
+
+    return _from_torch(function, [cotangent, *inputs], [CHANNELS_FIRST, *CONV_LAYOUTS], dtype)
+
+
+def aggregation(case: Aggregation, inputs: Sequence[np.ndarray], cotangent: np.ndarray, dtype: str) -> Contender:
+    (height, width), size = case.layer.shape, case.layer.size
+    pixels = np.moveaxis(np.indices((height, width)), 0, -1)[:, :, None]
+    taps = torch.tensor(pixels + np.indices((size, size)).reshape(2, -1).T - size // 2, dtype=torch.float32)
+    taps = taps.to("cuda" if jax.default_backend() == "gpu" else "cpu")
+    extent = taps.new_tensor([height, width])
+
+    def function(x: torch.Tensor, offset: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        grid = ((2 * (taps + offset) + 1) / extent - 1).flip(-1).to(x.dtype).reshape(-1, height * width, size**2, 2)
+        samples = grid_sample(x.view(len(grid), -1, height, width), grid, align_corners=False)
+        return (samples * weights.view(len(grid), 1, -1, size**2)).sum(-1).view(x.shape)
+
+    layouts = [CHANNELS_FIRST, CHANNELS_FIRST, (0, 3, 1, 2, 4, 5), (0, 3, 1, 2, 4)]
+    return _from_torch(function, [cotangent, *inputs], layouts, dtype)
+
+
+def attention(case: Attention, inputs: Sequence[np.ndarray], cotangent: np.ndarray, dtype: str) -> Contender:
+    def function(value: torch.Tensor, locations: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        images = value.flatten(0, 1).split([height * width for height, width in case.levels], dim=-1)
+        grids, factors = (2 * locations - 1).flatten(1, 2), weights.flatten(1, 2)[:, :, None]
+        terms = [
+            (grid_sample(image.unflatten(-1, shape), grid, align_corners=False) * factor).sum(-1)
+            for image, shape, grid, factor in zip(images, case.levels, grids, factors, strict=True)
+        ]
+        return sum(terms[1:], terms[0]).view(len(value), case.heads * case.width, -1)
+
+    return _from_torch(
+        function, [cotangent, *inputs], [(0, 2, 1), (0, 2, 3, 1), (3, 0, 2, 1, 4, 5), (3, 0, 2, 1, 4)], dtype
+    )
