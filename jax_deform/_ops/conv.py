@@ -47,6 +47,13 @@ def image_batch(x: Any, kernel: Array, channels: int) -> Batch:
     return batch
 
 
+def conv_data(x: Any, kernel: Array, bias: Any, feature_groups: int) -> tuple[Batch, Array, Array, Array | None]:
+    """The batch, and the checked x, kernel and bias of a convolution in the dtype of its result."""
+    batch = image_batch(x, kernel, kernel.shape[-2] * feature_groups)
+    x, kernel, bias = promoted(batch.array, kernel, bias_array(bias, kernel.shape[-1]))
+    return batch, x, kernel, bias
+
+
 def _flat_kernel(batch: Batch, kernel: Array) -> Array:
     return batch.shared(kernel.reshape(math.prod(kernel.shape[:-2]), *kernel.shape[-2:]))
 
@@ -92,9 +99,8 @@ def deform_conv(
         `(*batch, *out, O)`, in the promoted dtype of `x`, `kernel` and `bias`.
     """
     kernel, groups = kernel_array(kernel, feature_group_count)
-    channels = kernel.shape[-2] * groups
-    batch = image_batch(x, kernel, channels)
-    x, kernel, bias = promoted(batch.array, kernel, bias_array(bias, kernel.shape[-1]))
+    batch, x, kernel, bias = conv_data(x, kernel, bias, groups)
+    channels = x.shape[-1]
     geometry = Geometry.window(batch.example_shape[:-1], kernel.shape[:-2], strides, padding, kernel_dilation, boundary)
     offset, mask = window_operands(batch, geometry, channels, offset, mask)
     operands = {

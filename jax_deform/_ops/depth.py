@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import IntOrInts, flag, real_number
-from jax_deform._core.arrays import Batch, accumulation_dtype
+from jax_deform._core.arrays import Batch, accumulation_dtype, real_array
 from jax_deform._core.geometry import Geometry, Padding
 from jax_deform._core.reference import weighted
-from jax_deform._ops.conv import deform_conv, image_batch, kernel_array
+from jax_deform._ops.conv import conv_data, deform_conv, kernel_array
 from jax_deform._ops.sampling import deform_sample
 from jax_deform._ops.window import output_axes, tap_positions, window_operands
 
@@ -28,14 +28,15 @@ class _DepthMap:
     def __init__(self, batch: Batch, depth: Array, boundary: str, **options: Any) -> None:
         self._batch, self._options = batch, options | {"boundary": boundary}
         border = [(0, 0)] * batch.rank + [(1, 1), (1, 1), (0, 0)]
-        padded = jnp.pad(depth, border, "edge" if boundary == "edge" else "constant")
+        # One pixel wide, "symmetric" is "edge", which slices the batch axes and so fails on an explicit mesh.
+        padded = jnp.pad(depth, border, "symmetric" if boundary == "edge" else "constant")
         sides = slice(None, -1), slice(1, None)
         # The channels of cell (y + 1, x + 1) are the four corners whose top left is pixel (y, x).
         self._cells = jnp.concatenate([padded[..., rows, columns, :] for rows in sides for columns in sides], axis=-1)
 
     def _corners(self, pixels: Array) -> Array:
         shape = pixels.shape[self._batch.rank : -1]
-        queries = self._batch.reshape(pixels + 1, math.prod(shape), 1, 1, 2)
+        queries = self._batch.reshape(pixels + 1, math.prod(shape), 2)[..., None, None, :]
         return self._batch.reshape(deform_sample(self._cells, queries, **self._options), *shape, 4)
 
     def at_pixels(self, pixels: Array) -> Array:
@@ -99,12 +100,13 @@ def depth_deform_conv(
     """
     gated = flag("gated", gated)
     kernel, groups = kernel_array(kernel, feature_group_count, ranks=(2,))
-    batch = image_batch(x, kernel, kernel.shape[-2] * groups)
+    batch, x, kernel, bias = conv_data(x, kernel, bias, groups)
     height, width, channels = batch.example_shape
     geometry = Geometry.window((height, width), kernel.shape[:2], strides, padding, kernel_dilation)
     depth = batch.operand("depth", depth, {"H": height, "W": width, "1": 1})
     offset, mask = window_operands(batch, geometry, channels, offset, mask)
-    dtype = accumulation_dtype(batch.array, kernel, depth, offset, *([] if mask is None else [mask]))
+    depth_offset = None if depth_offset is None else real_array("depth_offset", depth_offset)
+    dtype = accumulation_dtype(*(a for a in (x, depth, offset, mask, depth_offset) if a is not None))
     rate = jnp.asarray(real_number("alpha", alpha)).astype(dtype)
     options: dict[str, Any] = {"implementation": implementation, "reproducible": reproducible}
 
@@ -129,7 +131,7 @@ def depth_deform_conv(
         offset += batch.operand("depth_offset", depth_offset, axes, shared=2).astype(dtype)[..., None, :, :]
     fading = similarity(depth_map.at_taps(geometry, offset))
     return deform_conv(
-        batch.array,
+        x,
         offset,
         kernel,
         bias,

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jax_deform._core.arguments import IntOrInts, spatial_shape
 from jax_deform._core.arrays import accumulation_dtype
 from jax_deform._core.geometry import Geometry
-from jax_deform._ops.conv import deform_conv, image_batch, kernel_array
+from jax_deform._ops.conv import conv_data, deform_conv, kernel_array
 
 
 def _offsets(input_shape: Sequence[int], kernel_size: IntOrInts, strides: IntOrInts) -> np.ndarray:
@@ -72,11 +72,11 @@ def equi_conv(
         `(*batch, ceil(H / stride), ceil(W / stride), O)`.
     """
     kernel, groups = kernel_array(kernel, feature_group_count, ranks=(2,))
-    batch = image_batch(x, kernel, kernel.shape[-2] * groups)
+    batch, x, kernel, bias = conv_data(x, kernel, bias, groups)
     offset = _offsets(batch.example_shape[:2], kernel.shape[:2], strides)
     return deform_conv(
-        batch.array,
-        batch.shared(jnp.asarray(offset, accumulation_dtype(batch.array, kernel))),
+        x,
+        batch.shared(jnp.asarray(offset, accumulation_dtype(x))),
         kernel,
         bias,
         strides=strides,

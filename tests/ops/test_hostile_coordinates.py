@@ -103,6 +103,8 @@ def test_hostile_depth_offsets(build):
     case = case.replace(depth_offset=case.arrays["depth_offset"].astype(np.float32))
     y, _ = check(sprinkled(case, DIVERGED[:5] + NON_FINITE, "depth_offset"))
     assert np.isnan(y).any(-1).sum() == len(NON_FINITE)
+    wide = sprinkled(case.astype("float32", depth_offset="float64"), [1e300, -1e39], "depth_offset")
+    assert_close(forward(wide), wide.analytic()[0])
 
 
 @op.each("conv", "transposed", "aggregate")
