@@ -51,7 +51,7 @@ def _backward(spec: Spec, operands: Arrays, results: Types, shards: Ints) -> Arr
     if any(name in results for name in cuda_gather.SAMPLED):
         gradients = cuda_gather.gradients(spec, operands, results, shards, products.columns_cotangent(cotangent))
     if "kernel" in results:
-        # Otherwise XLA finds the same call in the forward pass, and keeps its columns alive until now.
+        # Otherwise XLA would be free to gather these columns long before the cotangent exists.
         x, cotangent = lax.optimization_barrier((operands["x"], cotangent))
         columns = cuda_gather.columns(spec, {**operands, "x": x}, shards, output_shape, products.planes)
         gradients["kernel"] = products.kernel_gradient(columns, cotangent)

@@ -32,8 +32,9 @@ def columns(
     x, taps = operands["x"], 1 if summed else spec.geometry.taps
     batch = batch_shape(spec, _sampled(operands))[len(shards) :]
     result = ShapeDtypeStruct((*shards, planes, *batch, *output_shape, taps, x.shape[-1] // planes), x.dtype)
-    inputs, attributes = _inputs(spec, operands, shards), _attributes(spec, output_shape)
-    return custom_call(FORWARD, inputs, [result], shards, 0, attributes)[0]
+    # No handler reads this. It stops XLA from merging the two passes' calls and keeping the columns between them.
+    attributes = _attributes(spec, output_shape) | {"in_backward_pass": "cotangent" in operands}
+    return custom_call(FORWARD, _inputs(spec, operands, shards), [result], shards, 0, attributes)[0]
 
 
 def gradients(spec: Spec, operands: Arrays, results: Types, shards: Ints, cotangent: Array) -> dict[str, Array]:

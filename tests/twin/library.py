@@ -39,14 +39,19 @@ def _build():
     return path
 
 
+def register(path, platform, prefix=""):
+    """Loads a library of the CUDA handlers. Its targets get their usual names after `prefix`."""
+    library = ctypes.CDLL(path)
+    for target in (cuda_gather.FORWARD, cuda_gather.BACKWARD):
+        jax.ffi.register_ffi_target(prefix + target, jax.ffi.pycapsule(getattr(library, target)), platform=platform)
+        jax.ffi.register_ffi_target_as_batch_partitionable(prefix + target)
+    return library
+
+
 @functools.cache
 def load():
-    """The library, with its handlers registered. twin.cc lists its controls."""
-    library = ctypes.CDLL(_build())
-    for target in (cuda_gather.FORWARD, cuda_gather.BACKWARD):
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
-        jax.ffi.register_ffi_target_as_batch_partitionable(target)
-    return library
+    """The twin, whose controls twin.cc lists."""
+    return register(_build(), "cpu")
 
 
 def forget_compiled_operations():

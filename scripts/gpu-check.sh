@@ -1,0 +1,92 @@
+#!/usr/bin/env bash
+# Tests the wheel in dist/ on a GPU, with no network. Each stage runs alone. docs/cuda.md describes them.
+# Usage: scripts/gpu-check.sh [STAGE | all | list]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+stages=(kernels cards subset operators transforms rest huge memcheck racecheck benchmark)
+python=${PYTHON:-python3}
+workers=${WORKERS:-$((($(nproc) * 3 + 3) / 4))}
+tree=$PWD/build/gpu-check/tree
+results=$(realpath -m "${OUT:-build/gpu-check/results}")
+usual="not oracle and not network and not huge"
+stage_seconds=450 # With the installation, under 8 minutes.
+
+fail() {
+  echo "gpu-check: $*" >&2
+  exit 1
+}
+
+# The checkout's package folder would hide an installed wheel, so the tests run in a copy with the wheel in its place.
+install_wheel() {
+  local pip=("$python" -m pip install --quiet --no-index --no-deps --disable-pip-version-check --target "$tree")
+  rm -rf "$tree"
+  mkdir -p "$tree" "$results"
+  find . -mindepth 1 -maxdepth 1 ! -name '.*' ! -name jax_deform ! -name build ! -name dist -exec cp -r {} "$tree" \;
+  "${pip[@]}" --find-links dist jax_deform ||
+    fail "dist/ has no wheel for $("$python" --version); build one with scripts/gpu-wheel.sh VERSION"
+  diff -rq -x '*.so' -x __pycache__ jax_deform "$tree/jax_deform" ||
+    fail "the wheel in dist/ is not of this checkout; run scripts/gpu-wheel.sh again"
+  if [[ -d dist/test-packages ]]; then "${pip[@]}" --upgrade dist/test-packages/*.whl; fi
+}
+
+# Without this, a machine whose GPU JAX cannot use would pass every stage on its CPU.
+require_gpu() {
+  "$python" -c 'import jax, jax_deform._cuda; print(jax_deform.__file__, jax.devices("cuda"))' ||
+    fail "the wheel's CUDA kernels and a GPU that JAX can use are both needed"
+}
+
+limited() {
+  timeout "$stage_seconds" "$@"
+}
+
+# Most of a test's time is XLA's compiler, so the suites run in parallel and without autotuning.
+suite() {
+  XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_autotune_level=0" limited "${launcher[@]}" "$python" -m pytest -q -n "$workers" "$@"
+}
+
+# XLA's usual allocator carves all buffers from one block, within which no access is out of bounds.
+sanitize() {
+  local launcher=(compute-sanitizer --tool "$1" --target-processes all --kernel-name kns=jax_deform
+    --report-api-errors no --error-exitcode 1)
+  shift
+  XLA_PYTHON_CLIENT_ALLOCATOR=platform suite -m "subset and $usual" "$@"
+}
+
+run_stage() {
+  local launcher=()
+  case $1 in
+  kernels) "$python" -m jax_deform && limited "$python" -m pytest -q -n "$workers" tests/cuda -k "not test_cuda_cards" ;;
+  cards) suite tests/cuda/test_cuda_cards.py ;;
+  subset) suite tests/ops -m "subset and $usual" ;;
+  operators) suite tests/ops -m "not subset and $usual" ;;
+  transforms) suite tests/transforms ;;
+  rest) suite tests --ignore tests/cuda --ignore tests/ops --ignore tests/transforms ;;
+  huge) workers=0 suite tests/ops -m huge ;;
+  memcheck) sanitize memcheck tests/ops tests/cuda ;;
+  racecheck) sanitize racecheck tests/cuda ;;
+  benchmark) limited "$python" -m benchmarks --output "$results" ;;
+  esac
+}
+
+choice=${1:-all}
+if [[ $choice == list ]]; then
+  printf '%s\n' "${stages[@]}"
+  exit
+elif [[ " ${stages[*]} " == *" $choice "* ]]; then
+  stages=("$choice")
+elif [[ $choice != all ]]; then
+  fail "no stage is called '$choice'; choose all, or one of: ${stages[*]}"
+fi
+
+install_wheel
+cd "$tree"
+export PYTHONPATH=$tree XLA_PYTHON_CLIENT_PREALLOCATE=false # Several processes share the card.
+if [[ ${REHEARSE:-} != 1 ]]; then require_gpu; fi
+
+failed=()
+for stage in "${stages[@]}"; do
+  echo "== $stage"
+  run_stage "$stage" 2>&1 | tee "$results/$stage.log" || failed+=("$stage")
+done
+((${#failed[@]} == 0)) || fail "failed or ran out of time: ${failed[*]}; the logs are in $results"

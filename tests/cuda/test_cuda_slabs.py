@@ -1,0 +1,107 @@
+"""The loop over slabs, under budgets small enough to cut small cases."""
+
+import jax
+import numpy as np
+import pytest
+from jax import ShapeDtypeStruct
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from support import operators as op
+from support.checks import assert_close, both_passes, check, expectation, run
+from twin import library
+
+from jax_deform._core import slabs
+from jax_deform._core.geometry import Geometry
+from jax_deform._core.spec import Spec
+
+pytestmark = pytest.mark.usefixtures("cuda_kernels")
+
+
+@pytest.fixture
+def set_budget(monkeypatch):
+    library.forget_compiled_operations()
+    yield lambda budget: monkeypatch.setattr(slabs, "BUDGET_BYTES", budget)
+    library.forget_compiled_operations()
+
+
+def lowered(case):
+    return jax.jit(both_passes(case.function(), case.floats)).lower(case.arrays, expectation(case)[0])
+
+
+CUT = {
+    "images": (op.conv((7,), (3, 4), window=2), 11_000),
+    "rows": (op.conv((2,), (13, 3), window=2, strides=(2, 1), boundary="edge").shared("mask", 1), 2_500),
+    "parts_of_rows": (op.conv((1,), (2, 2, 7), window=(1, 2, 2), reproducible=True).shared("offset", 2), 2_500),
+    "crossed_batch_axes": (op.conv((2, 3), (3,), channels=8, feature_group_count=2).shared("x", 1), 1_500),
+    "transposed": (op.transposed((2,), (5, 4), strides=(1, 2)).shared("offset", 0), 2_500),
+    "queries": (op.attention(queries=11, reproducible=True).shared("weights", 1), 4_000),
+}
+
+
+@pytest.mark.parametrize("name", CUT)
+def test_slabs_give_the_whole_result(set_budget, name):
+    case, budget = CUT[name]
+    set_budget(budget)
+    assert "stablehlo.while" in lowered(case).as_text()
+    check(case)
+
+
+def test_no_loop_when_everything_fits():
+    assert "stablehlo.while" not in lowered(op.conv(reproducible=True)).as_text()
+
+
+def test_totals_are_float32(set_budget):
+    set_budget(1)
+    case = op.conv((1,), (1000,), channels=1, features=1, groups=1, window=1)
+    ones = {name: np.ones_like(array) for name, array in case.arrays.items()}
+    case = case.replace(**ones | {"offset": -np.arange(1000.0).reshape(1, 1000, 1, 1, 1)})
+    case = case.astype("bfloat16", offset="float32")
+    _, gradients = run(case, cotangent=case.arrays["x"])
+    assert [gradients[name].ravel()[0] for name in ("x", "kernel", "bias")] == [1000] * 3
+
+
+def test_each_example_may_have_its_own_kernel(set_budget):
+    set_budget(6_000)
+    cases = [op.conv((3,), (3, 4), window=2, seed=seed) for seed in range(2)]
+    cotangents, expected = zip(*map(expectation, cases), strict=True)
+
+    def stack(trees):
+        return jax.tree.map(lambda *arrays: np.stack(arrays), *trees)
+
+    passes = jax.jit(jax.vmap(both_passes(cases[0].function(), cases[0].floats)))
+    assert_close(passes(stack([case.arrays for case in cases]), stack(cotangents)), stack(expected))
+
+
+def test_a_plain_kernel_is_cut_into_images(set_budget):
+    set_budget(3_500)
+    sizes = []
+
+    def kernel(operands, results, shards):
+        sizes.append(len(operands["x"]))
+        return {"x": 2 * operands["x"], "bias": operands["x"].sum((0, 1))[None]}
+
+    x = np.arange(7 * 6, dtype=np.float32).reshape(7, 3, 2)
+    results = {"x": ShapeDtypeStruct(x.shape, x.dtype), "bias": ShapeDtypeStruct((1, 2), x.dtype)}
+    spec = Spec(Geometry.window((3,), 1))
+    totals = slabs.run_in_slabs(kernel, spec, {"x": x}, results, (), slabs.Cost(per_image=1000))
+    assert sizes == [3, 1]
+    assert_close(totals, {"x": 2 * x, "bias": x.sum((0, 1))[None]})
+
+
+@pytest.mark.parametrize(
+    ("budget", "reproducible", "axis"),
+    [(2**28, False, "batch"), (30_000, True, "batch"), (2_000, False, "batch"), (2**28, True, None)],
+    ids=["whole", "images", "rows", "both_shards_on_each_device"],
+)
+def test_a_sharded_batch_is_not_gathered(set_budget, budget, reproducible, axis):
+    if jax.device_count() < 2:
+        pytest.skip("needs two devices")
+    set_budget(budget)
+    case = op.conv((6,), (3, 4), channels=8, window=2, feature_group_count=2, reproducible=reproducible)
+    cotangent, expected = expectation(case)
+    mesh = Mesh(jax.devices()[:2], ("batch",))
+    divided, replicated = NamedSharding(mesh, PartitionSpec(axis)), NamedSharding(mesh, PartitionSpec())
+    arrays = {k: jax.device_put(a, divided if k in case.batched else replicated) for k, a in case.arrays.items()}
+    arguments = arrays, jax.device_put(cotangent, divided)
+    compiled = jax.jit(both_passes(case.function(), case.floats)).lower(*arguments).compile()
+    assert not any(name in compiled.as_text() for name in ("all-gather", "all-to-all", "collective-permute"))
+    assert_close(compiled(*arguments), expected)
