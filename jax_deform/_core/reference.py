@@ -154,8 +154,10 @@ def scatter(spec: Spec, x: Array, offset: Array, kernel: Array, mask: Array | No
     """The adjoint of `conv` in its image: (*out, O) -> (pixels, C)."""
     geometry, groups, dtype = spec.geometry, offset.shape[-3], accumulation_dtype(x)
     channels = kernel.shape[1] * spec.feature_groups
-    columns_type = jax.ShapeDtypeStruct((*geometry.output_shape, geometry.taps, channels), dtype)
-    _, pullback = jax.vjp(lambda columns: _multiply(spec, columns, kernel), jnp.zeros_like(columns_type))
+    zeros = jnp.zeros((*geometry.output_shape, geometry.taps, channels), dtype)
+    # Inside shard_map, the cotangent of a value that every device shares would be summed over the devices.
+    zeros = lax.pcast(zeros, tuple(jax.typeof(kernel).manual_axis_type.varying), to="varying")
+    _, pullback = jax.vjp(lambda columns: _multiply(spec, columns, kernel), zeros)
     (columns,) = pullback(x.astype(dtype))
     samples = _masked(columns.reshape(*columns.shape[:-1], groups, channels // groups), mask)
     image = jnp.zeros((geometry.input_pixels, groups, channels // groups), dtype)

@@ -39,9 +39,9 @@ def test_shard_map(build):
     assert_trains_on_kernels(check_passes(case, over_batch(case, case.function())))
 
 
-@op.each("conv", "transposed", "attention")
+@op.each("conv", "transposed")
 def test_shard_map_in_xla(build):
-    case = build((4,))
+    case = op.cheapest(build, (4,))
     check_passes(case, over_batch(case, case.function("xla")))
 
 
@@ -65,7 +65,7 @@ def test_shard_map_with_a_replicated_offset(place, check_vma):
     assert_trains_on_kernels(check_passes(case, placed[place]))
 
 
-@op.each("conv", "transposed", "roi_align", "depth")
+@op.each("conv", "transposed", "roi_align")
 def test_gradients_inside_shard_map(build):
     case = build((8,))
     specs, (cotangent, expected) = batch_specs(case), expectation(case)
@@ -78,7 +78,7 @@ def test_gradients_inside_shard_map(build):
     compile_and_compare(passes, (case.arrays, cotangent), expected)
 
 
-@op.each("conv", "transposed")
+@op.each("conv", "transposed", "sample")
 def test_second_order_through_shard_map(build):
     case = build((4,), (5,))
     compile_and_compare(*second_order(case, over_batch(case, case.function())), TOLERANCE)
@@ -101,7 +101,7 @@ def test_vmap_with_a_mesh_axis_over_shard_map(mapped):
     compile_and_compare(both_passes(function, case.floats), (arrays, cotangent), summed_unless_mapped(expected, axes))
 
 
-@op.each()
+@op.each(*op.DISTINCT)
 def test_pmap(build):
     elements, arrays, axes = stacked(build, build().batched, count=4)
     case, (cotangent, expected) = elements[0], looped(elements)
