@@ -24,9 +24,10 @@ def run_in_shards(kernel: Kernel, operands: Arrays, results: Types, batch: Ints,
     """Splits each batch axis into a shard axis and the rest.
 
     XLA partitions a custom call only along axes that all its buffers have, so each shard gets its own copy of a
-    broadcast operand and its own partial gradient. One device means one shard, and then none of this copies.
+    broadcast operand and its own partial gradient.
     """
-    shards = tuple(math.gcd(size, devices) if isinstance(size, int) else 1 for size in batch)
+    # One device gets no shard axes: XLA copies an array with an axis of size 1 when it is given another in front.
+    shards = () if devices == 1 else tuple(math.gcd(size, devices) if isinstance(size, int) else 1 for size in batch)
     n = len(shards)
     interleaved = [*range(0, 2 * n, 2), *range(1, 2 * n, 2)]
 
@@ -40,7 +41,7 @@ def run_in_shards(kernel: Kernel, operands: Arrays, results: Types, batch: Ints,
         return jnp.broadcast_to(array, shards + array.shape[n:])
 
     def partial_type(result: ShapeDtypeStruct) -> ShapeDtypeStruct:
-        dtype = result.dtype if result.shape[:n] == batch else accumulation_dtype(result)
+        dtype = result.dtype if result.shape[: len(batch)] == batch else accumulation_dtype(result)
         return ShapeDtypeStruct(shards + per_shard(result.shape) + result.shape[n:], dtype)
 
     def merge(array: Array, result: ShapeDtypeStruct) -> Array:
