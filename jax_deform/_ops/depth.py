@@ -128,7 +128,7 @@ def depth_deform_conv(
         offset *= 1 - similarity(depth_map.at_pixels(taps))[..., None]
     if depth_offset is not None:
         axes = output_axes(geometry) | {"K": geometry.taps, "2": 2}
-        offset += batch.operand("depth_offset", depth_offset, axes, shared=2).astype(dtype)[..., None, :, :]
+        offset += batch.operand("depth_offset", depth_offset.astype(dtype), axes, shared=2)[..., None, :, :]
     fading = similarity(depth_map.at_taps(geometry, offset))
     return deform_conv(
         x,

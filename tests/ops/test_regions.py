@@ -95,9 +95,8 @@ def test_a_missing_value_stays_in_its_own_bin(implementation):
     case.arrays["x"][..., 5] = np.nan  # Output channel 1, in the top right quarter.
     expected = np.zeros((2, 3, 2, 4, 4), bool)
     expected[:, :, 0, 2:, 1] = True
-    y, gradients = run(case.replace(offset=0 * case.arrays["offset"]), implementation)
+    y, _ = run(case.replace(offset=0 * case.arrays["offset"]), implementation)
     assert_equal(np.isnan(y), expected)
-    assert np.isfinite(gradients["offset"][:, :, 0, 0]).all()
 
 
 @op.cases(

@@ -3,6 +3,7 @@
 The pool is sized once in each process, so this file also runs as a script.
 """
 
+import contextlib
 import hashlib
 import json
 import sys
@@ -72,8 +73,15 @@ def test_any_thread_count_gives_the_same_bits(threads, own_digests):
     assert run_script(__file__, PJRT_NPROC=str(threads)) == {"threads": threads, "digests": own_digests}
 
 
+def pool_threads():
+    count = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # Other threads come and go.
+            count += "XLAEigen" in (thread / "comm").read_text()
+    return count
+
+
 if __name__ == "__main__":
     test_many_calls_in_one_program()
     test_calls_from_many_python_threads()
-    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
-    print(json.dumps({"threads": sum("XLAEigen" in name for name in names), "digests": digests()}))
+    print(json.dumps({"digests": digests(), "threads": pool_threads()}))

@@ -129,7 +129,14 @@ OPERATORS = {
 WITH_COORDINATES = tuple(name for name in OPERATORS if name != "equi")
 WITH_ANY_RANK = ("conv", "transposed", "sample", "aggregate")  # These also take `boundary`.
 WITH_KERNEL = ("conv", "transposed", "equi", "depth", "gated_depth")
+# Leaves out two that share nearly all their code with another, for the tests that are slowest to compile.
+DISTINCT = tuple(name for name in OPERATORS if name not in ("roi_align", "depth"))
 WITH_QUERIES = ("sample", "attention", "psroi_pool", "roi_align")
+
+
+def cheapest(build, batch=(2,)):
+    """In 1-D where the operator allows it, which halves the time that the plain-JAX reference takes to compile."""
+    return build(batch, (5,)) if any(build is OPERATORS[name] for name in WITH_ANY_RANK) else build(batch)
 
 
 def each(*names):

@@ -22,28 +22,36 @@ def passes_of(case, implementation):
     return both_passes(case.function(implementation), case.floats), case.arrays, result_type(case)
 
 
-def check_symbolic_batch(build, implementation, sizes, **options):
-    case = build()
+def with_symbolic_batch(case, implementation, **options):
     passes, *arguments = passes_of(case, implementation)
     shapes = {name: "n, ..." if name in case.batched else "..." for name in case.arrays}
-    exported = round_trip(passes, *export.symbolic_args_specs(arguments, [shapes, "n, ..."]), **options)
+    return round_trip(passes, *export.symbolic_args_specs(arguments, [shapes, "n, ..."]), **options)
+
+
+def check_batch_sizes(exported, build, *sizes):
     for size in sizes:
         cotangent, expected = expectation(build((size,)))
         assert_close(exported.call(build((size,)).arrays, cotangent), expected)
-    return exported.mlir_module()
 
 
-@op.each()
-def test_xla_is_portable_with_a_symbolic_batch(build):
+@op.each(*op.DISTINCT)
+def test_xla_exports_for_tpu_with_a_symbolic_batch(build):
     """Export refuses custom calls unless they are allowed by name."""
-    assert "@jax_deform" not in check_symbolic_batch(build, "xla", [3], platforms=["tpu", "cuda", "cpu"])
+    exported = with_symbolic_batch(build(), "xla", platforms=["tpu"])
+    assert "@jax_deform" not in exported.mlir_module()
+    assert str(exported.out_avals[0].shape[0]) == "n"
+
+
+def test_one_xla_export_runs_on_any_platform():
+    check_batch_sizes(with_symbolic_batch(op.conv(), "xla", platforms=["tpu", "cuda", "cpu"]), op.conv, 3)
 
 
 @exports_cpu_kernels
-@op.each()
+@op.each(*op.DISTINCT)
 def test_kernels_with_a_symbolic_batch(build):
-    sizes = [1, 7] if build is op.conv else [3]
-    assert "@jax_deform_cpu_backward" in check_symbolic_batch(build, "native", sizes, disabled_checks=ALLOW_KERNELS)
+    exported = with_symbolic_batch(build(), "native", disabled_checks=ALLOW_KERNELS)
+    assert "@jax_deform_cpu_backward" in exported.mlir_module()
+    check_batch_sizes(exported, build, *([1, 7] if build is op.conv else [3]))
 
 
 @exports_cpu_kernels
@@ -76,7 +84,7 @@ def test_one_export_for_platforms_with_and_without_kernels():
 
 
 @pytest.mark.parametrize("platforms", [["tpu"], ["cpu", "tpu"]], ids="-".join)
-@op.each()
+@op.each(*op.DISTINCT)
 def test_native_is_an_error_on_a_platform_without_kernels(build, platforms):
     case = build()
     with pytest.raises(ValueError, match="tpu"):

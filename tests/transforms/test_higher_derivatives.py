@@ -13,28 +13,37 @@ from support.transforms import compile_and_compare, scanned
 SMALL = {"batch": (1,), "size": (4,), "channels": 2, "features": 2, "groups": 1, "window": 2}
 
 
-@op.each()
+@op.each(*op.DISTINCT)
 def test_jvp_of_both_passes(build):
     """Forward mode and forward over reverse, in one program."""
-    case = build((1,))
+    case = op.cheapest(build, (1,))
     tangents, (cotangent, _) = tangents_for(case), expectation(case)
     passes = both_passes(case.function(), case.floats)
     expected = directional(case, tangents, cotangent)
     compile_and_compare(jvp(lambda arrays: passes(arrays, cotangent)), (case.arrays, tangents), expected, TOLERANCE)
 
 
-@op.each("conv", "transposed", "sample", "roi_align")
+@op.each("transposed", "sample", "roi_align")
 def test_grad_of_grad(build):
-    case = build((1,))
+    case = op.cheapest(build, (1,))
     function, arguments, expected = second_order(case, case.function())
     compile_and_compare(function, arguments, expected, TOLERANCE)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: scanned(jax.checkpoint(f))], ids=["plain", "scan"])
-@pytest.mark.parametrize("order", SECOND_ORDER)
-def test_second_order(order, wrap, implementation):
+@pytest.mark.parametrize(
+    ("order", "implementation", "in_scan"),
+    [
+        *((order, "native", True) for order in SECOND_ORDER),
+        ("grad_of_grad", "native", False),
+        ("grad_of_grad", "xla", False),
+    ],
+)
+def test_second_order(order, implementation, in_scan):
     case = op.conv(**SMALL | {"batch": (2,)}).shared("offset", 0)
-    compile_and_compare(*second_order(case, wrap(case.function(implementation)), order), TOLERANCE)
+    function = case.function(implementation)
+    compile_and_compare(
+        *second_order(case, scanned(jax.checkpoint(function)) if in_scan else function, order), TOLERANCE
+    )
 
 
 @pytest.mark.parametrize("moving", subsets(("x", "offset", "kernel")) + subsets(("mask", "bias")), ids="-".join)

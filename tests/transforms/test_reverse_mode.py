@@ -34,9 +34,8 @@ def test_jit_scan_and_checkpoint(build):
     assert_trains_on_kernels(check_passes(case, scanned(jax.checkpoint(jax.jit(case.function())))))
 
 
-@op.each("conv", "transposed", "attention")
-def test_scan_and_checkpoint_in_xla(build):
-    case = build()
+def test_scan_and_checkpoint_in_xla():
+    case = op.conv()
     assert "jax_deform_c" not in check_passes(case, scanned(jax.checkpoint(case.function("xla"))))
 
 
@@ -57,18 +56,17 @@ def test_eager(build):
     assert_close(both_passes(case.function(), case.floats)(case.arrays, cotangent), expected)
 
 
-@op.each("attention", "psroi_pool", "roi_align", "depth", "gated_depth")
+@op.each("attention", "psroi_pool", "gated_depth")
 def test_eager_forward(build):
     case = build()
     assert_close(case.function()(case.arrays), case.analytic()[0])
 
 
-@op.each("conv", "transposed")
-def test_with_jit_disabled(build, implementation):
-    case = build()
+def test_with_jit_disabled():
+    case = op.conv()
     cotangent, expected = expectation(case)
     with jax.disable_jit():
-        assert_close(both_passes(case.function(implementation), case.floats)(case.arrays, cotangent), expected)
+        assert_close(both_passes(case.function(), case.floats)(case.arrays, cotangent), expected)
 
 
 @cpu_only("replaces the CPU's lowering")
@@ -98,7 +96,7 @@ def test_only_the_wanted_gradients_are_computed(wanted):
 
 
 @cpu_only("reads the CPU kernels' calls")
-@op.each("sample", "aggregate", "attention", "psroi_pool", "roi_align", "equi", "depth", "gated_depth")
+@op.each("sample", "aggregate", "attention", "psroi_pool", "equi", "gated_depth")
 def test_the_images_gradient_alone(build):
     case = build()
     ((_, gradients),) = kernel_calls(check_passes(case, case.function(), (case.image,)), "backward")

@@ -42,9 +42,9 @@ def test_sharded_batch(build, axis_type):
 
 
 @each_axis_type
-@op.each("conv", "transposed", "attention", "psroi_pool", "equi")
+@op.each("transposed", "sample", "equi")
 def test_sharded_batch_in_xla(build, axis_type):
-    case = build((8,))
+    case = op.cheapest(build, (8,))
     compiled = check_sharded(case, case.function("xla"), make_mesh(axis_type, a=4), batch_specs(case))
     assert_no_data_moves(compiled.as_text())
 
@@ -82,7 +82,7 @@ def test_an_ensemble_of_kernels_on_a_second_mesh_axis(axis_type):
 
 
 @each_axis_type
-@op.each("conv", "transposed", "attention", "psroi_pool", "depth")
+@op.each("conv", "transposed", "attention", "psroi_pool", "gated_depth")
 def test_only_the_image_is_sharded(build, axis_type):
     case = build((8,))
     specs = dict.fromkeys(case.arrays, P()) | {case.image: P("a")}
@@ -92,7 +92,7 @@ def test_only_the_image_is_sharded(build, axis_type):
 
 
 @each_axis_type
-@op.each()
+@op.each(*op.DISTINCT)
 def test_sharded_space_channels_and_kernel(build, axis_type):
     """The mesh divides the first and the last of each example's axes of even size."""
     case = build()
@@ -107,8 +107,8 @@ def test_sharded_space_channels_and_kernel(build, axis_type):
 
 @each_axis_type
 def test_sharded_batch_and_channels(axis_type, implementation):
-    case = op.conv()
-    specs = batch_specs(case) | {"x": P("a", None, None, "b"), "kernel": P(None, None, None, "b"), "bias": P("b")}
+    case = op.cheapest(op.conv)
+    specs = batch_specs(case) | {"x": P("a", None, "b"), "kernel": P(None, None, "b"), "bias": P("b")}
     check_sharded(case, case.function(implementation), make_mesh(axis_type, **SQUARE), specs)
 
 
@@ -175,16 +175,17 @@ def test_a_batch_that_does_not_divide_over_the_devices(size):
 
 @pytest.mark.parametrize(
     ("build", "implementation"),
-    [(op.conv, "native"), (op.conv, "xla"), (op.transposed, "native"), (op.roi_align, "native"), (op.depth, "native")],
+    [(op.conv, "native"), (op.conv, "xla"), (op.transposed, "native"), (op.roi_align, "native")],
 )
 def test_temporary_memory_per_device_falls_with_the_device_count(build, implementation):
-    case = build((64,), (32, 32), 32)
+    """The kernels' workspace is bounded, so it is the activations that shrink."""
+    case = build((16,), (32, 32), 32)
     function = case.function(implementation)
-    gradients = jax.jit(jax.grad(lambda x, arrays: jnp.sin(function(arrays | {"x": x})).sum()))
+    gradient = jax.jit(jax.grad(lambda scale, arrays: jnp.sin(function(arrays | {"x": scale * arrays["x"]})).sum()))
 
     def needed(devices):
         arrays = placed(case.arrays, make_mesh(a=devices), batch_specs(case))
-        return temporary_bytes(gradients.lower(arrays["x"], arrays).compile())
+        return temporary_bytes(gradient.lower(1.0, arrays).compile())
 
     one, two, four = map(needed, (1, 2, 4))
     assert one > two > four

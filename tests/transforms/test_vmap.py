@@ -21,11 +21,11 @@ from support.transforms import (
 
 
 def argument_subsets(*operators):
-    """Every subset, except that the depth forms' 127 are cut to each argument alone and all together."""
+    """Every subset, except that the depth forms, which have 127, get those of the arguments that they add."""
     parameters = []
-    for name in operators or op.OPERATORS:
+    for name in operators:
         arguments = tuple(op.OPERATORS[name]().arrays)
-        chosen = [s for s in subsets(arguments) if len(arguments) <= 5 or len(s) in (1, len(arguments))]
+        chosen = [("x",), *subsets(("depth", "depth_offset")), arguments] if "depth" in name else subsets(arguments)
         parameters += [pytest.param(op.OPERATORS[name], s, id=f"{name}-{'-'.join(s)}") for s in chosen]
     return pytest.mark.parametrize(("build", "mapped"), parameters)
 
@@ -44,7 +44,7 @@ def check_vmap_of_grad(build, mapped, implementation="native"):
     return compile_and_compare(passes, (arrays, cotangent), expected).as_text()
 
 
-@argument_subsets()
+@argument_subsets(*op.DISTINCT, "roi_align")
 def test_grad_of_vmap(build, mapped):
     arrays, hlo = check_grad_of_vmap(build, mapped)
     assert_trains_on_kernels(hlo)
@@ -61,7 +61,7 @@ def test_grad_of_vmap(build, mapped):
         assert set(inputs[:-1]) <= set(sizes)
 
 
-@argument_subsets("sample", "equi")
+@argument_subsets("equi")
 def test_vmap_of_grad(build, mapped):
     hlo = check_vmap_of_grad(build, mapped)
     assert_trains_on_kernels(hlo)
@@ -74,8 +74,9 @@ def test_per_example_gradients(build):
     assert_trains_on_kernels(check_vmap_of_grad(functools.partial(build, ()), build().batched))
 
 
-@pytest.mark.parametrize("check", [check_grad_of_vmap, check_vmap_of_grad])
-@pytest.mark.parametrize("mapped", [("x",), ("offset", "kernel")], ids="-".join)
+@pytest.mark.parametrize(
+    ("check", "mapped"), [(check_grad_of_vmap, ("offset", "kernel")), (check_vmap_of_grad, ("x",))]
+)
 @op.each("conv", "transposed")
 def test_vmap_in_xla(build, mapped, check):
     check(functools.partial(build, size=(5,)), mapped, "xla")
@@ -110,7 +111,7 @@ def test_gradients_between_two_vmaps(build, outer, inner):
     assert_trains_on_kernels(compile_and_compare(function, (mapped, cotangents), expected).as_text())
 
 
-@op.each()
+@op.each(*op.DISTINCT)
 def test_nested_vmaps_over_other_axes_are_batch_axes(build):
     case = build((3, 2))
     axes = {name: axis if name in case.batched else None for name, axis in zip(case.arrays, [-1, 1] * 4, strict=False)}
