@@ -81,7 +81,8 @@ fi
 
 install_wheel
 cd "$tree"
-export PYTHONPATH=$tree XLA_PYTHON_CLIENT_PREALLOCATE=false # Several processes share the card.
+export PYTHONPATH=$tree${PYTHONPATH:+:$PYTHONPATH}
+export XLA_PYTHON_CLIENT_PREALLOCATE=false # Several processes share the card.
 if [[ ${REHEARSE:-} != 1 ]]; then require_gpu; fi
 
 failed=()

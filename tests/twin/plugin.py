@@ -19,3 +19,10 @@ def _twin_as_native_kernels():
     library.load()
     with library.cuda_lowering("cpu"):
         yield
+
+
+def pytest_sessionstart():
+    """The twin runs on the CPU, but does not make the CPU kernels' promises."""
+    from support import checks  # Not before tests/conftest.py has asked for its asserts to be rewritten.
+
+    checks.cpu_only = lambda reason: pytest.mark.skip(reason=reason)
