@@ -1,0 +1,37 @@
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if b"```python" in page.read_bytes()], ids=lambda page: page.name
+)
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
+    blocks = list(PYTHON_BLOCK.finditer(text))
+    assert len(blocks) == text.count("```python"), "a block is indented or not closed, so it would not run"
+    for block in blocks:
+        lines_above = "\n" * text.count("\n", 0, block.start(1))  # So that a traceback points into the page.
+        exec(compile(lines_above + block[1], str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("suffix", ["", ".nnx", ".linen", ".haiku", ".compat", ".plot"])
+def test_every_public_name_has_a_docstring_of_its_own(suffix):
+    module = importlib.import_module(f"jax_deform{suffix}")
+    assert module.__doc__
+    for name in module.__all__:
+        value = getattr(module, name)
+        # A dataclass without a docstring is given its signature as one.
+        assert value.__doc__ and not value.__doc__.startswith(f"{name}("), name
+        if inspect.isclass(value):
+            for method in ("__call__", "offsets"):
+                assert not hasattr(value, method) or getattr(value, method).__doc__, f"{name}.{method}"
