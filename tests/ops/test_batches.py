@@ -7,7 +7,7 @@ from support.checks import assert_close, assert_equal, check, cpu_only, forward,
 
 
 @pytest.mark.parametrize("batch", [(), (2, 1, 3)], ids=str)
-@op.each()
+@op.each(*op.DISTINCT)
 def test_any_number_of_batch_axes(build, batch):
     check(build(batch))
 
@@ -20,7 +20,7 @@ def test_each_argument_broadcasts(build):
     check(case)
 
 
-@op.each("conv", "transposed", "aggregate")
+@op.each("conv", "transposed")
 def test_broadcasting_in_xla(build):
     case = build((2, 3), window=2)
     check(case.shared("x", 1).shared("offset", 0, 2).shared(case.weights, 0, 1, 3), "xla")

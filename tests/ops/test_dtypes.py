@@ -22,9 +22,9 @@ def test_half_precision(build, dtype):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@op.each("conv", "transposed", "attention")
+@op.each("conv", "transposed", "sample")
 def test_half_precision_in_xla(build, dtype):
-    check(build().astype(dtype), "xla")
+    check(op.cheapest(build).astype(dtype), "xla")
 
 
 @pytest.mark.subset

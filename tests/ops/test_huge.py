@@ -16,9 +16,10 @@ def tiled(array, *repeats):
 
 @op.each("conv", "transposed", "aggregate")
 def test_one_full_hd_image(build):
-    """Its columns have 2.4 billion elements. It repeats a small wrapping image, so its results repeat too. 10 GB."""
+    """Its columns have 2.4 billion elements. It repeats a small wrapping image, so its results repeat too. 12 GB."""
     features = {} if build is op.aggregate else {"features": 8}
-    case, repeats = build((1,), (8, 10), 128, groups=16, boundary="wrap", **features), (1, 135, 192)
+    groups = 4 if build is op.transposed else 16  # It keeps a second copy of its offsets.
+    case, repeats = build((1,), (8, 10), 128, groups=groups, boundary="wrap", **features), (1, 135, 192)
     y, pullback = case.analytic()
     cotangent = np.random.default_rng(1).normal(size=y.shape).astype(np.float32)
     expected = pullback(cotangent)

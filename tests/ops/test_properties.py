@@ -21,7 +21,7 @@ from support.checks import DTYPES, check
 
 CASES = int(os.environ.get("JAX_DEFORM_TEST_CASES", "300"))
 SEED = int(os.environ.get("JAX_DEFORM_TEST_SEED", "0"))
-INPUTS_PER_GEOMETRY = min(max(CASES // 1000, 6), 80)  # Compiling costs as much as dozens of inputs.
+INPUTS_PER_GEOMETRY = min(max(CASES // 100, 10), 150)  # Compiling costs as much as a hundred inputs.
 
 FAR = [65086, -65086, 2**24, 2**30 + 128, 2**31, -(2**31), 3e9, -3e9, 1e30, -1e30]
 NON_FINITE = [np.nan, np.inf, -np.inf]
@@ -151,9 +151,9 @@ def test_native_agrees_with_the_oracle():
                 raise
             counts["cases"] += 1
         counts["geometries"] += 1
-        if counts["geometries"] % 200 == 0:
+        if counts["geometries"] % 25 == 0:
             jax.clear_caches()  # Compiled programs would use up the process's memory mappings.
-            print(counts)
+            print(counts, flush=True)
 
     agrees()
     print(counts)

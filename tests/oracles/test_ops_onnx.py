@@ -1,6 +1,6 @@
 """`deform_conv` on the `DeformConv` test cases that ONNX publishes in its package."""
 
-import warnings
+import importlib
 
 import numpy as np
 import pytest
@@ -14,11 +14,11 @@ onnx = pytest.importorskip("onnx")
 
 @pytest.fixture(scope="module")
 def published():
-    from onnx.backend.test.case.node import collect_testcases
+    """Importing the module generates them. `collect_testcases` would generate every other operator's too."""
+    from onnx.backend.test.case import node
 
-    with warnings.catch_warnings():  # Collecting runs the generators of every other operator's cases too.
-        warnings.simplefilter("ignore")
-        return collect_testcases("DeformConv")
+    importlib.import_module(f"{node.__name__}.deformconv")
+    return [case for case in node._NodeTestCases if case.model.graph.node[0].op_type == "DeformConv"]
 
 
 def channels_last(array, *last_axes):

@@ -10,11 +10,11 @@ torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 
 
-def compare(case, in_torch, wanted=None, implementation="native"):
+def compare(case, in_torch, wanted=None):
     """`in_torch` takes and returns tensors in our layouts."""
     case = case.astype("float64")
     tensors = {name: torch.tensor(array, requires_grad=True) for name, array in case.arrays.items()}
-    y, gradients = run(case, implementation, wanted=wanted)
+    y, gradients = run(case, wanted=wanted)
     expected = in_torch(**tensors)
     expected.backward(torch.tensor(random_like(y)))
     assert_close(
@@ -43,13 +43,13 @@ def random_convolution(seed):
     )
 
 
-def compare_with_deform_conv2d(case, implementation="native"):
+def compare_with_deform_conv2d(case):
     def in_torch(x, offset, mask, kernel, bias):
         x, offset, mask = (array.flatten(3).movedim(-1, 1) for array in (x, offset, mask))
         window = (case.options[name] for name in op.WINDOW_OPTIONS)
         return torchvision.ops.deform_conv2d(x, offset, kernel.permute(3, 2, 0, 1), bias, *window, mask).movedim(1, -1)
 
-    compare(case, in_torch, implementation=implementation)
+    compare(case, in_torch)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -58,20 +58,20 @@ def test_deform_conv2d(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_deform_conv2d_at_whole_offsets(seed, implementation):
+def test_deform_conv2d_at_whole_offsets(seed):
     """Where the derivative is a matter of convention."""
     case = random_convolution(seed)
-    compare_with_deform_conv2d(case.replace(offset=np.round(case.arrays["offset"])), implementation)
+    compare_with_deform_conv2d(case.replace(offset=np.round(case.arrays["offset"])))
 
 
 @pytest.mark.parametrize(("bins", "scale", "ratio"), [((2, 4), 1.0, 2), ((7, 7), 0.25, 3), ((3, 1), 0.3, 1)])
-def test_roi_align(bins, scale, ratio, implementation):
+def test_roi_align(bins, scale, ratio):
     def in_torch(x, boxes):
         y = torchvision.ops.roi_align(x.movedim(-1, 1), list(boxes.detach()), bins, scale, ratio, aligned=True)
         return y.movedim(1, -1).unflatten(0, boxes.shape[:2])
 
     case = op.roi_align(size=(11, 13), queries=20, output_size=bins, spatial_scale=scale, sampling_ratio=ratio)
-    compare(case.replace(offset=None), in_torch, ("x",), implementation)
+    compare(case.replace(offset=None), in_torch, ("x",))
 
 
 def grid_sample(x, grid, weights, **options):
@@ -84,15 +84,15 @@ def grid_sample(x, grid, weights, **options):
 
 @pytest.mark.parametrize(("boundary", "mode"), [("zeros", "zeros"), ("edge", "border")])
 @pytest.mark.parametrize("size", [(6, 9), (4, 5, 6)], ids=str)
-def test_sampling(size, boundary, mode, implementation):
+def test_sampling(size, boundary, mode):
     def in_torch(x, positions, weights):
         grid = (2 * positions / (torch.tensor(size) - 1) - 1).flip(-1)
         return grid_sample(x.unflatten(-1, (2, -1)), grid, weights, padding_mode=mode, align_corners=True)
 
-    compare(op.sample(size=size, channels=10, queries=40, boundary=boundary), in_torch, implementation=implementation)
+    compare(op.sample(size=size, channels=10, queries=40, boundary=boundary), in_torch)
 
 
-def test_attention(implementation):
+def test_attention():
     case = op.attention(size=(9, 12), channels=24, groups=3, queries=30, points=4, smaller=((5, 6), (3, 3), (1, 2)))
     shapes = case.options["spatial_shapes"]
 
@@ -102,4 +102,4 @@ def test_attention(implementation):
         )
         return sum(grid_sample(x.unflatten(1, shape), 2 * at - 1, w, align_corners=False) for x, shape, at, w in levels)
 
-    compare(case, in_torch, implementation=implementation)
+    compare(case, in_torch)

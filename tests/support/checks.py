@@ -52,11 +52,16 @@ def both_passes(function, wanted):
     return passes
 
 
-@functools.lru_cache(maxsize=256)
+def quick_jit(function):
+    """Halves the time to compile on the CPU. XLA's own passes still run; only LLVM's optimiser does not."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0} if on_cpu() else None)
+
+
+@functools.lru_cache(maxsize=1024)
 def _jitted(operator, implementation, wanted, **options):
     """Compiling is most of the suite's time, so tests that differ only in their data share a program."""
     function = public_function(operator, implementation, **options)
-    return jax.jit(both_passes(function, wanted) if wanted else function)
+    return quick_jit(both_passes(function, wanted)) if wanted else jax.jit(function)
 
 
 def _x64_if_needed(case):

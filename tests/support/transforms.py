@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from support.checks import TOLERANCES, assert_close, both_passes, expectation, on_cpu
+from support.checks import TOLERANCES, assert_close, both_passes, expectation, on_cpu, quick_jit
 
 each_axis_type = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 needs_four_devices = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
@@ -20,7 +20,7 @@ def make_mesh(axis_type=AxisType.Auto, **sizes):
 
 
 def compile_and_compare(function, arguments, expected, tolerance=TOLERANCES["float32"]):
-    compiled = jax.jit(function).lower(*arguments).compile()
+    compiled = quick_jit(function).lower(*arguments).compile()
     assert_close(compiled(*arguments), expected, tolerance)
     return compiled
 

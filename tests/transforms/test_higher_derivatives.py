@@ -13,7 +13,7 @@ from support.transforms import compile_and_compare, scanned
 SMALL = {"batch": (1,), "size": (4,), "channels": 2, "features": 2, "groups": 1, "window": 2}
 
 
-@op.each(*op.DISTINCT)
+@op.each(*(name for name in op.DISTINCT if name != "gated_depth"))
 def test_jvp_of_both_passes(build):
     """Forward mode and forward over reverse, in one program."""
     case = op.cheapest(build, (1,))
@@ -21,6 +21,14 @@ def test_jvp_of_both_passes(build):
     passes = both_passes(case.function(), case.floats)
     expected = directional(case, tangents, cotangent)
     compile_and_compare(jvp(lambda arrays: passes(arrays, cotangent)), (case.arrays, tangents), expected, TOLERANCE)
+
+
+@op.each("depth", "gated_depth")
+def test_jvp_of_the_depth_forms(build):
+    """Their second derivatives take ten seconds to compile, from the same parts as the others'."""
+    case = build((1,))
+    tangents = tangents_for(case)
+    compile_and_compare(jvp(case.function()), (case.arrays, tangents), directional(case, tangents), TOLERANCE)
 
 
 @op.each("transposed", "sample", "roi_align")

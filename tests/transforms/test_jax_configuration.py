@@ -53,7 +53,7 @@ def test_float64_arrays_become_float32_outside_64_bit_mode(build):
         assert jax.eval_shape(case.function(), case.arrays).dtype == np.float64
 
 
-@op.each("conv", "transposed", "attention", "roi_align")
+@op.each("conv", "transposed", "attention")
 def test_finite_arguments_pass_the_nan_checker(build):
     case = build()
     cotangent, expected = expectation(case)

@@ -28,7 +28,7 @@ WRAPPERS = {
 }
 
 
-@op.each()
+@op.each(*op.DISTINCT)
 def test_jit_scan_and_checkpoint(build):
     case = build()
     assert_trains_on_kernels(check_passes(case, scanned(jax.checkpoint(jax.jit(case.function())))))
@@ -56,7 +56,7 @@ def test_eager(build):
     assert_close(both_passes(case.function(), case.floats)(case.arrays, cotangent), expected)
 
 
-@op.each("attention", "psroi_pool", "gated_depth")
+@op.each("attention", "roi_align")
 def test_eager_forward(build):
     case = build()
     assert_close(case.function()(case.arrays), case.analytic()[0])
