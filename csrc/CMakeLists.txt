@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(jax_deform LANGUAGES CXX)
 
 set(JAX_DEFORM_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO to build them if nvcc is found")
+option(JAX_DEFORM_MODULES "Build the Python modules, and not only the CPU kernels" ${PROJECT_IS_TOP_LEVEL})
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -13,8 +14,8 @@ add_library(jax_deform_common STATIC common/batch.cc common/geometry.cc common/s
 target_include_directories(jax_deform_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 
 add_subdirectory(cpu)
-if(NOT PROJECT_IS_TOP_LEVEL)
-  return()  # The native tests want only the kernels.
+if(NOT JAX_DEFORM_MODULES)
+  return()
 endif()
 
 include(extension.cmake)

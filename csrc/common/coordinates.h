@@ -68,23 +68,19 @@ JD_HOST_DEVICE Neighbours<Real> Locate(Boundary boundary, int base, Real offset,
   return {unwound.low, unwound.high, static_cast<Real>(unwound.fraction)};
 }
 
-// The gradients of one sample, from the dot products of its cotangent with its corners, which it overwrites.
-// The first axis is the highest bit of a corner's number. Neither result includes the mask. `Real` may be a vector.
+// The gradients of one sample, from the dot products of its cotangent with its corners. The first axis is the highest
+// bit of a corner's number. Neither result includes the mask.
 template <int kRank, class Real>
-JD_HOST_DEVICE void SampleGradients(Real* dots, const Real* fraction, Real* slope, Real& value) {
-  Real slopes[kRank][1 << (kRank - 1)];
-  for (int axis = kRank - 1; axis >= 0; --axis) {
-    for (int j = 0; j < 1 << axis; ++j) {
-      for (int done = axis + 1; done < kRank; ++done) {
-        Real* pair = slopes[done] + 2 * j;
-        slopes[done][j] = pair[0] + fraction[axis] * (pair[1] - pair[0]);
-      }
-      slopes[axis][j] = dots[2 * j + 1] - dots[2 * j];
-      dots[j] = dots[2 * j] + fraction[axis] * slopes[axis][j];
-    }
+JD_HOST_DEVICE void SampleGradients(const Real* dots, const Real* fraction, Real* slope, Real& value) {
+  Real low = dots[0], high = dots[1];
+  if constexpr (kRank > 1) {
+    Real low_slope[kRank - 1], high_slope[kRank - 1];
+    SampleGradients<kRank - 1>(dots, fraction + 1, low_slope, low);
+    SampleGradients<kRank - 1>(dots + (1 << (kRank - 1)), fraction + 1, high_slope, high);
+    for (int i = 0; i < kRank - 1; ++i) slope[i + 1] = low_slope[i] + fraction[0] * (high_slope[i] - low_slope[i]);
   }
-  for (int axis = 0; axis < kRank; ++axis) slope[axis] = slopes[axis][0];
-  value = dots[0];
+  slope[0] = high - low;
+  value = low + fraction[0] * slope[0];
 }
 
 }  // namespace jax_deform

@@ -54,7 +54,7 @@ ffi::Error Guarded(Body&& body) {
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("jax_deform: ") + error.what());
   } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jax_deform: out of memory");
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory");  // Short enough not to allocate.
   } catch (const std::exception& error) {
     return ffi::Error::Internal(std::string("jax_deform: ") + error.what());
   }

@@ -17,6 +17,6 @@ endfunction()
 
 add_instruction_set(baseline 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 32 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 64 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mprefer-vector-width=512)
+  add_instruction_set(avx2 32 -mavx2 -mfma -mf16c -mprfchw)
+  add_instruction_set(avx512 64 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c -mprfchw -mprefer-vector-width=512)
 endif()

@@ -4,8 +4,8 @@
 //    offset and mask gradients and to resample its column.
 // 2. By owners of the results: each part of dx, dkernel and the other sums belongs to one task, which adds the slab's
 //    terms in pixel order. So threads need neither atomics nor copies of a result, and their number changes no bit.
-#include <cstring>
 
+#include "cpu/image_gradient.h"
 #include "cpu/locator.h"
 #include "cpu/passes.h"
 #include "cpu/slab.h"
@@ -15,29 +15,13 @@ namespace jax_deform::cpu {
 namespace {
 
 constexpr int64_t kScratchBudget = 4 << 20;  // for all threads together
-constexpr int64_t kStagingBudget = 4 << 20;  // for float32 sums of a half-precision dx; one image may exceed it
-constexpr int64_t kChunkBytes = 1 << 18;     // of one task that clears or converts
 
-template <class Body>
-void ForEachChunk(Team& team, int64_t count, int element_bytes, const Body& body) {
-  const int64_t chunk = kChunkBytes / element_bytes;
-  team.Run(CeilDiv(count, chunk),
-           [&](int64_t task, int) { body(task * chunk, std::min(chunk, count - task * chunk)); });
-}
-
-void Clear(Team& team, void* data, int64_t bytes) {
-  ForEachChunk(team, bytes, 1,
-               [&](int64_t first, int64_t count) { std::memset(static_cast<char*>(data) + first, 0, count); });
-}
-
-// The results that start from zero.
+// The results, other than dx, that start from zero.
 void ClearSums(const Problem& p, Team& team) {
-  const auto clear = [&](const Operand& sum) { Clear(team, sum.data, sum.size() * SizeOf(sum.dtype)); };
-  if (p.sizes.staged_image_size == 0 || p.sizes.pixels == 0) clear(p.dx);
-  if (p.doffset.shared) clear(p.doffset);
-  if (p.dmask.shared) clear(p.dmask);
-  clear(p.dkernel);
-  clear(p.dbias);
+  if (p.doffset.shared) Clear(team, p.doffset);
+  if (p.dmask.shared) Clear(team, p.dmask);
+  Clear(team, p.dkernel);
+  Clear(team, p.dbias);
 }
 
 template <class T>
@@ -51,8 +35,7 @@ class BackwardPass {
         product_(MakeProduct(sizes, routines)),
         kernel_(arena.Take<T>(product_ ? product_->packed_kernel_size() : 0)),
         slab_(sizes, product_.get(), arena),
-        staged_images_(StagedImages()),
-        staging_(arena.Take<T>(staged_images_ * sizes.staged_image_size)) {}
+        dx_(sizes, routines, arena) {}
 
   void Reserve() { TakeWorkers(UsefulThreads(sizes_, sizes_.pixels, kMaxThreads), kScratchBudget); }
 
@@ -64,7 +47,9 @@ class BackwardPass {
     Team team(pool, static_cast<int>(workers_.size()));
     ClearSums(problem, team);
 
-    const int64_t round = staging_ ? staged_images_ : problem.run_length;
+    // Every owner of dx reads all the samples, so there are fewer when the kernel gradient keeps other threads busy.
+    dx_.Attach(problem, problem.dkernel ? CeilDiv(team.size(), 2) : team.size(), team);
+
     for (int64_t run = 0; run < problem.images; run += problem.run_length) {
       if (product_ && NeedsSampleCotangent()) {
         const void* kernel = problem.kernel.At(problem.kernel.Start(run));
@@ -72,8 +57,8 @@ class BackwardPass {
           product_->PackKernel(task, true, problem.kernel.dtype, kernel, kernel_, workers_[worker].scratch);
         });
       }
-      for (int64_t first = run; first < run + problem.run_length; first += round) {
-        RunImages(first, std::min(first + round, run + problem.run_length), team);
+      for (int64_t first = run; first < run + problem.run_length; first += dx_.capacity()) {
+        RunImages(first, std::min(first + dx_.capacity(), run + problem.run_length), team);
       }
     }
   }
@@ -83,12 +68,6 @@ class BackwardPass {
     Points<T> points;
     T *dots, *doffset, *dmask, *scratch;
   };
-
-  int64_t StagedImages() const {
-    if (sizes_.staged_image_size == 0) return 0;
-    const int64_t fitting = kStagingBudget / int64_t{sizeof(T)} / sizes_.staged_image_size;
-    return std::max<int64_t>(1, std::min(fitting, sizes_.images));
-  }
 
   bool NeedsDerivatives() const { return p_->doffset || p_->dmask; }
   bool NeedsSampleCotangent() const { return p_->dx || NeedsDerivatives(); }
@@ -102,11 +81,10 @@ class BackwardPass {
     });
   }
 
-  // Images that share a kernel and, if dx is staged, fit in the staging buffer.
+  // These images share a kernel.
   void RunImages(int64_t first_image, int64_t end_image, Team& team) {
-    const int64_t pixels = p_->geometry.output_pixels, staged = (end_image - first_image) * sizes_.staged_image_size;
-    first_staged_ = first_image;
-    Clear(team, staging_, staged * sizeof(T));
+    const int64_t pixels = p_->geometry.output_pixels;
+    dx_.Begin(first_image, end_image - first_image, team);
     for (int64_t begin = first_image * pixels; begin < end_image * pixels; begin += slab_.capacity) {
       const int count = static_cast<int>(std::min<int64_t>(slab_.capacity, end_image * pixels - begin));
       const int rows = TileRows(count, kMaxTileRows, team.size());
@@ -115,19 +93,12 @@ class BackwardPass {
       });
       AddSlab(begin, count, team);
     }
-    const int64_t size = sizes_.staged_image_size;
-    ForEachChunk(team, staged, sizeof(T), [&](int64_t at, int64_t count) {
-      for (const int64_t end = at + count; at < end; at += count) {
-        count = std::min(end - at, size - at % size);
-        routines_.write(staging_ + at, count, p_->dx.dtype,
-                        p_->dx.At(p_->dx.Start(first_image + at / size) + at % size));
-      }
-    });
+    dx_.End(team);
   }
 
   void VisitTile(int64_t slab_begin, int first_row, int rows, Worker& worker) const {
     const int64_t begin = slab_begin + first_row, features = sizes_.features;
-    ForEachImage(p_->geometry, begin, begin + rows, [&](const Span& span) {
+    ForEachImage(p_->geometry.output_pixels, begin, begin + rows, [&](const Span& span) {
       const int64_t start = p_->y.Start(span.image) + span.first * features;
       for (int i = 0; i < span.count; ++i) {
         routines_.read(p_->y.dtype, p_->y.At(start + i * features), features,
@@ -174,13 +145,12 @@ class BackwardPass {
   }
 
   void AddSlab(int64_t begin, int rows, Team& team) const {
-    // Every owner of dx reads all the samples, so there are few when the kernel gradient keeps other threads busy.
-    const int owners = !p_->dx ? 0 : p_->dkernel ? CeilDiv(team.size(), 2) : team.size();
+    const int owners = dx_.tasks();
     const int kernel_tasks = p_->dkernel ? product_->gradient_tasks() : 0;
     T* dkernel = static_cast<T*>(p_->dkernel.At(p_->dkernel.Start(begin / p_->geometry.output_pixels)));
     team.Run(owners + 1 + kernel_tasks, [&](int task, int worker) {
       if (task < owners) {
-        Scatter(begin, rows, task, owners);
+        Scatter(begin, rows, task);
       } else if (task == owners) {
         if (p_->doffset.shared) AddShared(begin, rows, slab_.doffset, sizes_.rank, p_->doffset);
         if (p_->dmask.shared) AddShared(begin, rows, slab_.dmask, 1, p_->dmask);
@@ -192,19 +162,11 @@ class BackwardPass {
     });
   }
 
-  // Owners divide the channels, in whole cache lines, and then the images.
-  void Scatter(int64_t begin, int rows, int owner, int owners) const {
-    constexpr int kLine = kCacheLine / sizeof(T);
-    const int lines = CeilDiv(sizes_.channels, kLine), parts = std::min(lines, owners), part = owner % parts;
-    const int from = lines * part / parts * kLine, to = std::min(lines * (part + 1) / parts * kLine, sizes_.channels);
-    ForEachImage(p_->geometry, begin, begin + rows, [&](const Span& span) {
-      if (p_->dx.Example(span.image) % (owners / parts) != owner / parts) return;
-      T* dx = staging_ ? staging_ + (span.image - first_staged_) * sizes_.staged_image_size
-                       : static_cast<T*>(p_->dx.At(p_->dx.Start(span.image)));
+  void Scatter(int64_t begin, int rows, int task) const {
+    ForEachImage(p_->geometry.output_pixels, begin, begin + rows, [&](const Span& span) {
       const Index first = Index{span.row} * sizes_.samples_per_pixel();
-      routines_.scatter(sizes_.rank, {slab_.corners.pixel + first, slab_.corners.weight + first, slab_.corners.stride},
-                        span.count, locator_.channels(), from, to, slab_.SampleCotangent(span.row, sizes_.channels),
-                        dx);
+      dx_.Add(task, span, {slab_.corners.pixel + first, slab_.corners.weight + first, slab_.corners.stride},
+              slab_.SampleCotangent(span.row, sizes_.channels));
     });
   }
 
@@ -221,7 +183,7 @@ class BackwardPass {
   // Sums each span on its own first: adding millions of terms one by one to a float32 total would lose them.
   void AddBias(int64_t begin, int rows) const {
     constexpr int kWidth = 256;
-    ForEachImage(p_->geometry, begin, begin + rows, [&](const Span& span) {
+    ForEachImage(p_->geometry.output_pixels, begin, begin + rows, [&](const Span& span) {
       T* dbias = static_cast<T*>(p_->dbias.At(p_->dbias.Start(span.image)));
       for (int first = 0; first < sizes_.features; first += kWidth) {
         const int width = std::min(kWidth, sizes_.features - first);
@@ -241,11 +203,9 @@ class BackwardPass {
   const std::unique_ptr<Product<T>> product_;
   T* const kernel_;
   const Slab<T> slab_;
-  const int64_t staged_images_;
-  T* const staging_;
+  ImageGradient<T> dx_;
   std::vector<Worker> workers_;
   const Problem* p_ = nullptr;
-  int64_t first_staged_ = 0;
 };
 
 }  // namespace
@@ -259,6 +219,7 @@ int64_t BackwardWorkspace(const Sizes& sizes, const InstructionSet& instructions
 void Backward(const Problem& problem, const InstructionSet& instructions, Workspace workspace, const ThreadPool& pool) {
   if (problem.sizes.pixels == 0) {
     Team alone(pool, 1);
+    Clear(alone, problem.dx);
     return ClearSums(problem, alone);
   }
   Arena arena(workspace);

@@ -57,10 +57,9 @@ class ForwardPass {
   int MostRows() const {
     const int64_t row_bytes = ((product_ ? sizes_.column_size() : 0) + int64_t{sizes_.features}) * sizeof(T);
     const int64_t kernel_bytes = product_ ? product_->packed_kernel_size() * sizeof(T) : 0;
-    const int64_t rows = (kernel_bytes > kCachedTileBytes ? kMaxTileBytes : kCachedTileBytes) / row_bytes;
-    const int64_t blocks = std::max<int64_t>(rows / kMinTileRows * kMinTileRows,
-                                             row_bytes > kMaxTileBytes / kMinTileRows ? 1 : kMinTileRows);
-    return static_cast<int>(std::clamp<int64_t>(std::min(blocks, sizes_.pixels), 1, kMaxTileRows));
+    const int64_t tile_bytes = kernel_bytes > kCachedTileBytes ? kMaxTileBytes : kCachedTileBytes;
+    const int64_t rows = tile_bytes / row_bytes, whole_blocks = rows - (rows > kMinTileRows ? rows % kMinTileRows : 0);
+    return static_cast<int>(std::clamp<int64_t>(std::min(whole_blocks, sizes_.pixels), 1, kMaxTileRows));
   }
 
   std::vector<Worker> TakeWorkers(int threads, int rows, int64_t budget) {
@@ -86,7 +85,7 @@ class ForwardPass {
     if (product_) product_->Forward(kernel_, worker.columns, rows, worker.y, worker.scratch);
 
     const Operand &bias = problem.bias, &y = problem.y;
-    ForEachImage(problem.geometry, begin, end, [&](const Span& span) {
+    ForEachImage(problem.geometry.output_pixels, begin, end, [&](const Span& span) {
       if (bias) routines_.read(bias.dtype, bias.At(bias.Start(span.image)), features, worker.bias);
       const int64_t start = y.Start(span.image) + int64_t{span.first} * features;
       for (Index i = 0; i < span.count; ++i) {

@@ -10,7 +10,7 @@
 
 namespace jax_deform::cpu {
 
-// Consecutive output pixels of one image. Pixels are numbered through the whole batch, image after image.
+// Consecutive pixels of one image. Pixels are numbered through the whole batch, image after image.
 struct Span {
   int64_t image;
   int first, count;  // within the image
@@ -18,11 +18,11 @@ struct Span {
 };
 
 template <class Body>
-void ForEachImage(const Geometry& geometry, int64_t begin, int64_t end, const Body& body) {
+void ForEachImage(int64_t image_pixels, int64_t begin, int64_t end, const Body& body) {
   for (int64_t pixel = begin; pixel < end;) {
-    const int first = static_cast<int>(pixel % geometry.output_pixels);
-    const int count = static_cast<int>(std::min<int64_t>(end - pixel, geometry.output_pixels - first));
-    body(Span{pixel / geometry.output_pixels, first, count, static_cast<int>(pixel - begin)});
+    const int first = static_cast<int>(pixel % image_pixels);
+    const int count = static_cast<int>(std::min<int64_t>(end - pixel, image_pixels - first));
+    body(Span{pixel / image_pixels, first, count, static_cast<int>(pixel - begin)});
     pixel += count;
   }
 }
@@ -70,6 +70,7 @@ class Locator {
             arena.Take<int>(axes),
             arena.Take<T>(axes),
             arena.Take<int>(derivatives ? corners : 0),
+            arena.Take<uintptr_t>(corners),
             {arena.Take<int>(corners), arena.Take<T>(corners), stride_}};
   }
 
@@ -102,7 +103,7 @@ class Locator {
   template <class Body>
   void ForEachBlock(int64_t begin, int64_t end, const Body& body) const {
     const Geometry& g = sampling_->geometry;
-    ForEachImage(g, begin, end, [&](const Span& span) {
+    ForEachImage(g.output_pixels, begin, end, [&](const Span& span) {
       for (int done = 0; done < span.count;) {
         Block block{{span.image, span.first + done, 0, span.row + done}, {}};
         Unravel(block.first, g.output_shape, block.coordinates);
@@ -131,7 +132,7 @@ class Locator {
   }
 
  private:
-  // A block's scratch, about 70 bytes a sample, shares the L1 cache with the pixels being read.
+  // A block's scratch, about 100 bytes a sample, shares the L1 cache with the pixels being read.
   static constexpr int kBlockSamples = 160;
 
   void Unravel(int index, const int* shape, int* coordinates) const {

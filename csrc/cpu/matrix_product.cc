@@ -1,6 +1,8 @@
 // One matrix product for each feature group, vectorised across its columns and blocked for the caches.
 #include <algorithm>
+#include <utility>
 
+#include "cpu/arena.h"
 #include "cpu/product.h"
 
 namespace jax_deform::cpu {
@@ -8,8 +10,9 @@ namespace {
 
 // The kernel gradient reduces over pixels, which lie a whole row of the columns apart: one cache line each.
 constexpr int kGradientDepth = 128;
-// Rows of the kernel in one task. It is a multiple of every panel's width and block's height.
-constexpr int kTaskRows = 192;
+// Rows of the kernel in one task: whole panels for packing, and whole blocks for the gradient, whose tasks are small
+// so that threads finish each slab together.
+constexpr int kPackRows = 64, kGradientRows = 48;
 
 template <class T>
 class MatrixProduct final : public Product<T> {
@@ -26,8 +29,7 @@ class MatrixProduct final : public Product<T> {
         strips_(groups_ == 1 ? 1 : sizes.taps),
         strip_length_(groups_ == 1 ? sizes.column_size() : channels_ / groups_),
         depth_(EvenShare(strip_length_, routines.panel_depth)),
-        strips_per_block_(std::max(1, routines.panel_depth / strip_length_)),
-        pieces_per_strip_(CeilDiv(strip_length_, kTaskRows)) {}
+        strips_per_block_(std::max(1, routines.panel_depth / strip_length_)) {}
 
   int64_t packed_kernel_size() const override {
     return int64_t{groups_} * strips_ * std::max(strip_length_ * padded_outputs_, Padded(strip_length_) * outputs_);
@@ -35,10 +37,10 @@ class MatrixProduct final : public Product<T> {
   int64_t packed_cotangent_size() const override { return groups_ * padded_outputs_; }
   int64_t scratch_size() const override { return routines_.panel_width * routines_.panel_depth; }
 
-  int pack_tasks() const override { return gradient_tasks(); }
+  int pack_tasks() const override { return Pieces(kPackRows); }
 
   void PackKernel(int task, bool backward, Dtype dtype, const void* kernel, T* packed, T* scratch) const override {
-    const Piece piece = PieceOf(task);
+    const Piece piece = PieceOf(task, kPackRows);
     const auto read = [&](int row, int output, int count, T* to) {
       const int64_t element = KernelElement(piece, row) + output;
       routines_.read(dtype, static_cast<const char*>(kernel) + element * SizeOf(dtype), count, to);
@@ -58,8 +60,17 @@ class MatrixProduct final : public Product<T> {
           const int depth = std::min(depth_, strip_length_ - first);
           const Strided<const T> a{columns.data + Column(group, strip) + first, columns.stride, 1};
           ForEachPanel(0, outputs_, [&](int output, int width) {
-            routines_.multiply_panel({a, kernel, y.data + group * outputs_ + output, y.stride, rows, width, depth,
-                                      strip > 0 || first > 0, segments, channels_});
+            routines_.multiply_panel({a,
+                                      kernel,
+                                      y.data + group * outputs_ + output,
+                                      y.stride,
+                                      rows,
+                                      width,
+                                      depth,
+                                      strip > 0 || first > 0,
+                                      {},
+                                      segments,
+                                      channels_});
             kernel += segments * depth * Padded(width);
           });
         }
@@ -86,8 +97,9 @@ class MatrixProduct final : public Product<T> {
           for (int output = 0; output < outputs_; output += most) {
             const int depth = std::min(most, outputs_ - output);
             const Strided<const T> a{dy.plain[first_row] + group * outputs_ + output, dy.plain.stride, 1};
-            routines_.multiply_panel({a, kernel, dcolumns[first_row] + Column(group, strip) + row, dcolumns.stride,
-                                      rows, width, depth, output > 0});
+            T* c = dcolumns[first_row] + Column(group, strip) + row;
+            const Prefetch next_panel{c + width, dcolumns.stride * Index{sizeof(T)}, 1, rows};
+            routines_.multiply_panel({a, kernel, c, dcolumns.stride, rows, width, depth, output > 0, next_panel});
             kernel += depth * Padded(width);
           }
         });
@@ -95,16 +107,24 @@ class MatrixProduct final : public Product<T> {
     }
   }
 
-  int gradient_tasks() const override { return groups_ * strips_ * pieces_per_strip_; }
+  int gradient_tasks() const override { return Pieces(kGradientRows); }
 
   void KernelGradient(int task, const Cotangent& dy, Rows<const T> columns, int rows, T* dkernel, T*) const override {
-    const Piece piece = PieceOf(task);
+    const Piece piece = PieceOf(task, kGradientRows);
     for (int first = 0; first < rows; first += kGradientDepth) {
       const Strided<const T> a{columns[first] + Column(piece.group, piece.strip) + piece.begin, 1, columns.stride};
+      // Each panel's product fetches one line of each row of the next block of columns.
+      const int height = piece.end - piece.begin, next_rows = std::min(kGradientDepth, rows - first - kGradientDepth);
+      int fetched = 0;
+      const auto next_line = [&] {
+        if (next_rows <= 0 || fetched >= height) return Prefetch{};
+        const T* line = a.data + kGradientDepth * a.step + std::exchange(fetched, fetched + kCacheLine / sizeof(T));
+        return Prefetch{line, a.step * Index{sizeof(T)}, CeilDiv(next_rows, height), next_rows};
+      };
       ForEachPanel(0, outputs_, [&](int output, int width) {
         routines_.multiply_panel({a, CotangentPanel(dy, piece.group, output) + first * Padded(width),
-                                  dkernel + KernelElement(piece, piece.begin) + output, features_,
-                                  piece.end - piece.begin, width, std::min(kGradientDepth, rows - first), true});
+                                  dkernel + KernelElement(piece, piece.begin) + output, features_, height, width,
+                                  std::min(kGradientDepth, rows - first), true, next_line()});
       });
     }
   }
@@ -116,9 +136,11 @@ class MatrixProduct final : public Product<T> {
     int group, strip, begin, end;
   };
 
-  Piece PieceOf(int task) const {
-    const int begin = task % pieces_per_strip_ * kTaskRows, strip = task / pieces_per_strip_;
-    return {strip % groups_, strip / groups_, begin, std::min(begin + kTaskRows, strip_length_)};
+  int Pieces(int rows) const { return groups_ * strips_ * CeilDiv(strip_length_, rows); }
+
+  Piece PieceOf(int task, int rows) const {
+    const int per_strip = CeilDiv(strip_length_, rows), begin = task % per_strip * rows, strip = task / per_strip;
+    return {strip % groups_, strip / groups_, begin, std::min(begin + rows, strip_length_)};
   }
 
   static int EvenShare(int total, int most) { return CeilDiv(total, CeilDiv(total, most)); }
@@ -179,7 +201,6 @@ class MatrixProduct final : public Product<T> {
   const Index padded_outputs_;
   const int strips_, strip_length_;
   const int depth_, strips_per_block_;  // A block of the reduction is part of a long strip, or several short ones.
-  const int pieces_per_strip_;
 };
 
 }  // namespace

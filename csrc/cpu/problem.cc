@@ -13,12 +13,13 @@ Problem Bind(const Geometry& geometry, const Buffers& b, bool forward) {
   Require(width >= 1 && channels % width == 0 && features >= 1 && features <= kMaxColumn / geometry.taps &&
               features % (channels / width) == 0,
           "kernel must split ", channels, " channels and its outputs into equal groups, got ", b.kernel.dims);
-  Require(b.kernel || !(b.bias || b.dbias), "a bias needs a kernel");
+  Require(b.kernel || !b.bias, "a bias needs a kernel");
   Require(static_cast<bool>(b.y), b.y.name, " must be present");
   RequireGradientOf(b.kernel, b.dkernel);
+  RequireGradientOf(b.bias, b.dbias);
 
   const Dtype sums = Accumulation(s.x ? s.x.dtype : s.dx.dtype);
-  const bool staged = s.dx && s.dx.dtype != sums;
+
   const Sizes sizes{sums == Dtype::kFloat64,
                     geometry.rank,
                     geometry.taps,
@@ -28,7 +29,8 @@ Problem Bind(const Geometry& geometry, const Buffers& b, bool forward) {
                     b.kernel ? static_cast<int>(channels / width) : 0,
                     batch.size(),
                     batch.size() * geometry.output_pixels,
-                    staged ? sampling.dx.example_size : 0};
+                    sampling.dx.examples == batch.size() ? sampling.dx.example_size : 0,
+                    s.dx && s.dx.dtype != sums};
   const Dims kernel{geometry.taps, width, features};
   Dims y(geometry.output_shape, geometry.output_shape + geometry.rank);
   y.push_back(features);

@@ -11,7 +11,8 @@ struct Sizes {
   int rank, taps, channels, groups;
   int features, feature_groups;  // feature_groups is 0 for `gather`
   int64_t images, pixels;        // in the whole batch; the pixels are the output's
-  int64_t staged_image_size;     // elements of one image of dx if that is half precision, and so summed elsewhere
+  int64_t unshared_dx_size;      // of one image; 0 if dx is not wanted, or if images share it
+  bool half_dx;
 
   bool has_kernel() const { return feature_groups > 0; }
   int column_size() const { return taps * channels; }

@@ -3,23 +3,10 @@
 
 #include <memory>
 
-#include "cpu/arena.h"
 #include "cpu/problem.h"
 #include "cpu/routines.h"
-#include "cpu/team.h"
 
 namespace jax_deform::cpu {
-
-// One row for each output pixel.
-template <class T>
-struct Rows {
-  T* data;
-  Index stride;
-
-  T* operator[](Index row) const { return data + row * stride; }
-  Rows From(Index row) const { return {data ? (*this)[row] : nullptr, stride}; }
-  operator Rows<const T>() const { return {data, stride}; }
-};
 
 // The kernel is (K, C / F, O), a row of the columns is (K, C), and a row of y or its cotangent is (O).
 template <class T>

@@ -37,6 +37,7 @@ struct Points {
   int *low, *high;         // [axis]
   T* fraction;             // [axis]
   int* neighbour;          // [corner]: like corners.pixel, but with the weightless corners, which derivatives need
+  uintptr_t* address;      // [corner]: scratch
   Corners<T> corners;
 };
 
@@ -47,6 +48,17 @@ struct Channels {
 struct Image {
   const void *data, *zeros;  // `zeros` is one pixel, which stands in for corners that are outside
   Dtype dtype;
+};
+
+// One row for each pixel.
+template <class T>
+struct Rows {
+  T* data;
+  Index stride;
+
+  T* operator[](Index row) const { return data + row * stride; }
+  Rows From(Index row) const { return {data ? (*this)[row] : nullptr, stride}; }
+  operator Rows<const T>() const { return {data, stride}; }
 };
 
 // The channels of each tap of each pixel. A `tap_stride` of 0 means that the taps are summed.
@@ -62,6 +74,15 @@ struct Strided {
   Index row, step;  // `step` is along the reduction
 };
 
+// Cache lines to fetch for later, a few with each block of a product, whose arithmetic hides the wait. They are often
+// in another core's cache, which on a server can be further away than memory.
+struct Prefetch {
+  const void* first = nullptr;
+  Index stride = 0;  // in bytes
+  int per_row = 0;   // lines for each row of the product
+  int count = 0;
+};
+
 // c[r][j] = sum over i of a[r][i] * b[i][j], where b is a packed panel: its rows are `columns` rounded up to whole
 // vectors. The reduction runs over `segments` pieces of a's rows, each `depth` long and `a_segment` from the last.
 template <class T>
@@ -72,6 +93,7 @@ struct PanelProduct {
   Index c_row;
   int rows, columns, depth;
   bool accumulate;
+  Prefetch prefetch = {};
   int segments = 1;
   Index a_segment = 0;
 };
@@ -107,9 +129,9 @@ struct Routines {
   // `dots` is scratch for DotsPerSample values a sample.
   void (*differentiate)(const Points<T>& points, Channels channels, Image image, Columns<const T> cotangent,
                         Columns<T> out, T* dots, T* doffset, T* dmask);
-  // Adds the cotangent of `pixels` output pixels to the channels [begin, end) of `dx`.
+  // Adds the cotangent of `pixels` output pixels to `dx`, whose rows hold the channels [begin, end).
   void (*scatter)(int rank, Corners<T> corners, int pixels, Channels channels, int begin, int end,
-                  Columns<const T> cotangent, T* dx);
+                  Columns<const T> cotangent, Rows<T> dx);
 
   void (*multiply_panel)(const PanelProduct<T>& product);
   void (*multiply_lanes)(const LaneProduct<T>& product);

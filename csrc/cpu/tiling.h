@@ -2,10 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "cpu/arena.h"
 #include "cpu/problem.h"
+#include "cpu/team.h"
 
 namespace jax_deform::cpu {
 
@@ -26,6 +28,22 @@ inline int UsefulThreads(const Sizes& sizes, int64_t pixels, int threads) {
 inline int TileRows(int64_t pixels, int most, int threads) {
   const int64_t tiles = RoundUp<int64_t>(CeilDiv<int64_t>(pixels, most), threads);
   return static_cast<int>(std::min<int64_t>(RoundUp<int64_t>(CeilDiv(pixels, tiles), kMinTileRows), most));
+}
+
+// Calls body(begin, end) over [0, count), in tasks large enough to repay taking them.
+template <class Body>
+void ForEachChunk(Team& team, int64_t count, int64_t item_bytes, const Body& body) {
+  const int64_t chunk = CeilDiv<int64_t>(128 << 10, item_bytes);
+  team.Run(CeilDiv(count, chunk), [&](int64_t task, int) { body(task * chunk, std::min(count, (task + 1) * chunk)); });
+}
+
+inline void Clear(Team& team, void* data, int64_t bytes) {
+  ForEachChunk(team, bytes, 1,
+               [&](int64_t begin, int64_t end) { std::memset(static_cast<char*>(data) + begin, 0, end - begin); });
+}
+
+inline void Clear(Team& team, const Operand& operand) {
+  Clear(team, operand.data, operand.size() * SizeOf(operand.dtype));
 }
 
 // `take(arena)` lays out one thread's scratch.

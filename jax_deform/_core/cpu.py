@@ -60,10 +60,11 @@ def _batch_shape(spec: Spec, operands: Arrays) -> Ints:
 
 def _workspace_bytes(spec: Spec, operands: Arrays, results: Types, shards: Ints) -> int:
     image = operands["x"] if "x" in operands else results["x"]
-    images = math.prod(_batch_shape(spec, operands)[len(shards) :])
+    batch = _batch_shape(spec, operands)
+    images = math.prod(batch[len(shards) :])
     images = min(images, _ANY_BATCH) if isinstance(images, int) else _ANY_BATCH
     wide = accumulation_dtype(image)
-    staged = "x" in results and results["x"].dtype != wide
+    dx = results.get("x")
     return extension.workspace_bytes(
         backward="cotangent" in operands,
         float64=wide == jnp.float64,
@@ -75,5 +76,6 @@ def _workspace_bytes(spec: Spec, operands: Arrays, results: Types, shards: Ints)
         feature_groups=spec.feature_groups if "kernel" in operands else 0,
         images=images,
         pixels=images * spec.geometry.output_pixels,
-        staged_image_size=math.prod(image.shape[-2:]) if staged else 0,
+        unshared_dx_size=math.prod(dx.shape[-2:]) if dx is not None and dx.shape[:-2] == batch else 0,
+        half_dx=dx is not None and dx.dtype != wide,
     )

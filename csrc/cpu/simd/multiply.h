@@ -22,6 +22,10 @@ JD_INLINE void MultiplyBlock(const PanelProduct<T>& p, Index first_row) {
   const Index a_row = p.a.row, a_step = p.a.step, c_row = p.c_row;
   JD_UNROLL
   for (int r = 0; r < kRows; ++r) __builtin_prefetch(c + r * c_row, 1);
+  const Prefetch& later = p.prefetch;
+  for (Index i = first_row * later.per_row; i < (first_row + kRows) * later.per_row && i < later.count; ++i) {
+    __builtin_prefetch(static_cast<const char*>(later.first) + i * later.stride, 1, 2);
+  }
 
   const T* b = p.b;
   for (int segment = 0; segment < p.segments; ++segment) {

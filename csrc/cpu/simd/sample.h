@@ -8,19 +8,44 @@
 namespace jax_deform::cpu {
 namespace {
 
-// One sample's corners: where each one's group of channels starts, and its weight.
+// Turns pixel numbers into addresses. Doing so here, in vectors, leaves the loops below with no branch to mispredict.
+template <class T>
+void FindAddresses(const Points<T>& points, const int* pixels, Channels channels, Image image) {
+  const auto x = reinterpret_cast<uintptr_t>(image.data), zeros = reinterpret_cast<uintptr_t>(image.zeros);
+  const uint32_t pixel_bytes = channels.count * SizeOf(image.dtype);
+  const Index count = RoundUp(points.count, kSampleAlignment);
+  for (int corner = 0; corner < 1 << points.rank; ++corner) {
+    const int* pixel = pixels + corner * points.corners.stride;
+    uintptr_t* address = points.address + corner * points.corners.stride;
+    JD_INDEPENDENT
+    for (Index s = 0; s < count; ++s) {
+      const uintptr_t inside = x + uintptr_t{static_cast<uint32_t>(pixel[s])} * pixel_bytes;
+      address[s] = pixel[s] < 0 ? zeros : inside;
+    }
+  }
+}
+
+template <class T>
+struct Stencils {
+  const uintptr_t* address;
+  const T* weight;
+  Index stride, count;
+
+  explicit Stencils(const Points<T>& points)
+      : address(points.address), weight(points.corners.weight), stride(points.corners.stride), count(points.count) {}
+};
+
+// One sample's corners: where each one's channels start, and its weight.
 template <class T, class Storage, int kCorners>
 struct Stencil {
   const Storage* values[kCorners];
   T weights[kCorners];
 
-  JD_INLINE Stencil(const int* pixel, const T* weight, Index stride, const Storage* group, Index channels,
-                    const Storage* zeros) {
+  JD_INLINE Stencil(const Stencils<T>& all, Index s) {
     JD_UNROLL
     for (int j = 0; j < kCorners; ++j) {
-      const Index index = pixel[j * stride];
-      values[j] = index < 0 ? zeros : group + index * channels;
-      weights[j] = weight[j * stride];
+      values[j] = reinterpret_cast<const Storage*>(all.address[j * all.stride + s]);
+      weights[j] = all.weight[j * all.stride + s];
     }
   }
 
@@ -80,18 +105,15 @@ JD_INLINE void Specialise(Dtype dtype, int rank, Channels channels, Body&& body)
 }
 
 template <class T, class Storage, int kRank, int kWidth, bool kSummed>
-__attribute__((noinline)) void SampleAs(const Corners<T> corners, Index count, Channels channels, Image image,
-                                        Columns<T> out) {
+__attribute__((noinline)) void SampleAs(const Stencils<T> all, Channels channels, Columns<T> out) {
   constexpr int kCorners = 1 << kRank;
-  const auto *x = static_cast<const Storage*>(image.data), *zeros = static_cast<const Storage*>(image.zeros);
   const Index width = kWidth ? kWidth : channels.count / channels.groups;
-  ForEachSample(count, channels, width, [&](Index s, Index pixel, Index tap, Index channel) JD_INLINE_LAMBDA {
-    const Stencil<T, Storage, kCorners> stencil(corners.pixel + s, corners.weight + s, corners.stride, x + channel,
-                                                channels.count, zeros);
+  ForEachSample(all.count, channels, width, [&](Index s, Index pixel, Index tap, Index channel) JD_INLINE_LAMBDA {
+    const Stencil<T, Storage, kCorners> stencil(all, s);
     T* column = ColumnAt(out, pixel, kSummed ? 0 : tap, channel);
     ForEachVector<kLanes<T>>(width, [&](Index c, auto n) JD_INLINE_LAMBDA {
       Vector<T, n> values[kCorners];
-      stencil.template Read<n>(c, values);
+      stencil.template Read<n>(channel + c, values);
       const Vector<T, n> sample = stencil.template Blend<n>(values);
       Store(column + c, kSummed ? Load<n>(column + c) + sample : sample);
     });
@@ -100,30 +122,29 @@ __attribute__((noinline)) void SampleAs(const Corners<T> corners, Index count, C
 
 template <class T>
 void Sample(const Points<T>& points, Channels channels, Image image, Columns<T> out) {
+  FindAddresses(points, points.corners.pixel, channels, image);
   Specialise<T>(image.dtype, points.rank, channels, [&](auto storage, auto rank, auto width) {
     using Storage = decltype(storage);
     const auto sample =
         out.tap_stride == 0 ? SampleAs<T, Storage, rank, width, true> : SampleAs<T, Storage, rank, width, false>;
-    sample(points.corners, points.count, channels, image, out);
+    sample(Stencils<T>(points), channels, out);
   });
 }
 
 // Takes the dot product of each sample's cotangent with each of its corners, and resamples while they are loaded.
 template <class T, class Storage, int kRank, int kWidth>
-__attribute__((noinline)) void TakeDots(const Corners<T> corners, Index count, Channels channels, Image image,
-                                        Columns<const T> cotangent, Columns<T> out, T* dots) {
+__attribute__((noinline)) void TakeDots(const Stencils<T> all, Channels channels, Columns<const T> cotangent,
+                                        Columns<T> out, T* dots) {
   constexpr int kCorners = 1 << kRank, kDots = DotsPerSample(kRank), N = kLanes<T>;
-  const auto *x = static_cast<const Storage*>(image.data), *zeros = static_cast<const Storage*>(image.zeros);
   const Index width = kWidth ? kWidth : channels.count / channels.groups;
-  ForEachSample(count, channels, width, [&](Index s, Index pixel, Index tap, Index channel) JD_INLINE_LAMBDA {
-    const Stencil<T, Storage, kCorners> stencil(corners.pixel + s, corners.weight + s, corners.stride, x + channel,
-                                                channels.count, zeros);
+  ForEachSample(all.count, channels, width, [&](Index s, Index pixel, Index tap, Index channel) JD_INLINE_LAMBDA {
+    const Stencil<T, Storage, kCorners> stencil(all, s);
     const T* gradient = ColumnAt(cotangent, pixel, tap, channel);
     T* column = out.data ? ColumnAt(out, pixel, tap, channel) : nullptr;
     const auto span = [&](Index begin, Index end, auto n) JD_INLINE_LAMBDA {
       Vector<T, n> sums[kDots] = {}, values[kCorners];
       for (Index c = begin; c < end; c += n) {
-        stencil.template Read<n>(c, values);
+        stencil.template Read<n>(channel + c, values);
         const Vector<T, n> factor = Load<n>(gradient + c);
         JD_UNROLL
         for (int j = 0; j < kCorners; ++j) sums[j] = Fma(factor, values[j], sums[j]);
@@ -144,12 +165,10 @@ void GradientsFromDots(const Points<T> points, const T* dots, T* doffset, T* dma
   const Index count = RoundUp(points.count, kSampleAlignment);
   JD_INDEPENDENT
   for (Index s = 0; s < count; ++s) {
-    T corners[1 << kRank], fraction[kRank], slope[kRank], value;
-    JD_UNROLL
-    for (int j = 0; j < 1 << kRank; ++j) corners[j] = dots[s * DotsPerSample(kRank) + j];
+    T fraction[kRank], slope[kRank], value;
     JD_UNROLL
     for (int axis = 0; axis < kRank; ++axis) fraction[axis] = points.fraction[axis * points.corners.stride + s];
-    SampleGradients<kRank>(corners, fraction, slope, value);
+    SampleGradients<kRank>(dots + s * DotsPerSample(kRank), fraction, slope, value);
     JD_UNROLL
     for (int axis = 0; axis < kRank; ++axis) doffset[s * kRank + axis] = points.mask[s] * slope[axis];
     dmask[s] = value;
@@ -159,26 +178,42 @@ void GradientsFromDots(const Points<T> points, const T* dots, T* doffset, T* dma
 template <class T>
 void Differentiate(const Points<T>& points, Channels channels, Image image, Columns<const T> cotangent, Columns<T> out,
                    T* dots, T* doffset, T* dmask) {
-  const Corners<T> all{points.neighbour, points.corners.weight, points.corners.stride};
+  FindAddresses(points, points.neighbour, channels, image);
   Specialise<T>(image.dtype, points.rank, channels, [&](auto storage, auto rank, auto width) {
-    TakeDots<T, decltype(storage), rank, width>(all, points.count, channels, image, cotangent, out, dots);
+    TakeDots<T, decltype(storage), rank, width>(Stencils<T>(points), channels, cotangent, out, dots);
   });
   WithRank(points.rank, [&](auto rank) { GradientsFromDots<T, rank>(points, dots, doffset, dmask); });
 }
 
 // One pixel's taps in one group, for `width` of its channels.
 template <class T, int kRank, int kWidth>
-JD_INLINE void ScatterTaps(const int* pixel, const T* weight, Index stride, Channels channels, Index width,
-                           const T* gradient, Index tap_stride, T* dx) {
-  for (Index tap = 0; tap < channels.taps; ++tap, gradient += tap_stride) {
+JD_INLINE void ScatterTaps(const int* pixel, const T* weight, Index stride, Index taps, Index width, const T* gradient,
+                           Index tap_stride, T* dx, Index dx_stride) {
+  constexpr int kCorners = 1 << kRank;
+  const auto add = [&](const T* from, T factor, T* to, auto n)
+                       JD_INLINE_LAMBDA { Store(to, Fma(Broadcast<n>(factor), Load<n>(from), Load<n>(to))); };
+  for (Index tap = 0; tap < taps; ++tap, gradient += tap_stride) {
+    Index index[kCorners], outside = 0;
+    T factor[kCorners];
     JD_UNROLL
-    for (int j = 0; j < 1 << kRank; ++j) {
-      const Index index = pixel[j * stride + tap];
-      if (index < 0) continue;
-      T* to = dx + index * channels.count;
-      const T factor = weight[j * stride + tap];
+    for (int j = 0; j < kCorners; ++j) {
+      outside |= index[j] = pixel[j * stride + tap] * dx_stride;
+      factor[j] = weight[j * stride + tap];
+    }
+    // Either way each element gets its corners' terms in the same order.
+    if (outside >= 0) {
       ForEachVector<kLanes<T>>(kWidth ? kWidth : width, [&](Index c, auto n) JD_INLINE_LAMBDA {
-        Store(to + c, Fma(Broadcast<n>(factor), Load<n>(gradient + c), Load<n>(to + c)));
+        T held[n];
+        Store(held, Load<n>(gradient + c));
+        JD_UNROLL
+        for (int j = 0; j < kCorners; ++j) add(held, factor[j], dx + index[j] + c, n);
+      });
+      continue;
+    }
+    for (int j = 0; j < kCorners; ++j) {
+      if (index[j] < 0) continue;
+      ForEachVector<kLanes<T>>(kWidth ? kWidth : width, [&](Index c, auto n) JD_INLINE_LAMBDA {
+        add(gradient + c, factor[j], dx + index[j] + c, n);
       });
     }
   }
@@ -186,7 +221,7 @@ JD_INLINE void ScatterTaps(const int* pixel, const T* weight, Index stride, Chan
 
 template <class T>
 void Scatter(int rank, Corners<T> corners, int pixels, Channels channels, int begin, int end,
-             Columns<const T> cotangent, T* dx) {
+             Columns<const T> cotangent, Rows<T> dx) {
   const int width = channels.count / channels.groups, first_group = begin / width;
   WithRank(rank, [&](auto fixed_rank) {
     for (Index pixel = 0; pixel < pixels; ++pixel) {
@@ -194,9 +229,9 @@ void Scatter(int rank, Corners<T> corners, int pixels, Channels channels, int be
         const int count = ((group + 1) * width < end ? (group + 1) * width : end) - from;
         const Index s = (pixel * channels.groups + group) * channels.taps;
         WithWidth<T, fixed_rank>(count, [&](auto fixed_width) JD_INLINE_LAMBDA {
-          ScatterTaps<T, fixed_rank, fixed_width>(corners.pixel + s, corners.weight + s, corners.stride, channels,
+          ScatterTaps<T, fixed_rank, fixed_width>(corners.pixel + s, corners.weight + s, corners.stride, channels.taps,
                                                   count, ColumnAt(cotangent, pixel, 0, from), cotangent.tap_stride,
-                                                  dx + from);
+                                                  dx.data + (from - begin), dx.stride);
         });
       }
     }
