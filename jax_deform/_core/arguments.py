@@ -74,7 +74,7 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
 def matmul_precision(value: lax.PrecisionLike) -> lax.PrecisionLike:
     """Resolves `jax.default_matmul_precision` now, because matrix products are traced only while lowering."""
     if value is None:
-        return jax.config.jax_default_matmul_precision
+        return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     resolved: Any = tuple(value) if isinstance(value, list) else value
     if isinstance(value, str) and value not in lax.DotAlgorithmPreset.__members__:
         resolved = value.lower()

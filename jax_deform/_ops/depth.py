@@ -26,7 +26,8 @@ class _DepthMap:
     """Reads a depth map so that it interpolates exactly wherever it is flat."""
 
     def __init__(self, batch: Batch, depth: Array, boundary: str, **options: Any) -> None:
-        self._batch, self._options = batch, options | {"boundary": boundary}
+        self._batch = batch
+        self._options: dict[str, Any] = options | {"boundary": boundary}
         border = [(0, 0)] * batch.rank + [(1, 1), (1, 1), (0, 0)]
         # One pixel wide, "symmetric" is "edge", which slices the batch axes and so fails on an explicit mesh.
         padded = jnp.pad(depth, border, "symmetric" if boundary == "edge" else "constant")
