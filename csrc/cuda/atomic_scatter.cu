@@ -35,8 +35,14 @@ struct ScatterKernel {
 
 }  // namespace
 
+void StartImageGradient(Stream stream, const Gather& gather, const Buffer& so_far) {
+  const int64_t bytes = gather.dx.size() * SizeOf(gather.dx.dtype);
+  if (!so_far) return Zero(stream, gather.dx.data, bytes);
+  // The two are one buffer, except after XLA's partitioner, which drops the alias.
+  if (so_far.data != gather.dx.data) Copy(stream, gather.dx.data, so_far.data, bytes);
+}
+
 void ScatterWithAtomics(Stream stream, const Gather& gather) {
-  Zero(stream, gather.dx.data, gather.dx.size() * SizeOf(gather.dx.dtype));
   const Tiling tiling(gather, 1);
   WithDtype(gather.columns.dtype, [&](auto element) {
     WithRank(gather, [&](auto rank) {

@@ -79,4 +79,10 @@ inline void Zero(Stream stream, void* data, int64_t bytes) {
   Check(cudaGetLastError(), "cudaMemsetAsync");  // Reading the error also keeps it from failing the next call.
 }
 
+inline void Copy(Stream stream, void* to, const void* from, int64_t bytes) {
+  if (bytes == 0) return;
+  cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
+  Check(cudaGetLastError(), "cudaMemcpyAsync");
+}
+
 }  // namespace jax_deform::cuda

@@ -36,7 +36,10 @@ struct Gather : Sampling {
 void WriteSamples(Stream stream, const Gather& gather);
 void WriteOffsetAndMaskGradients(Stream stream, const Gather& gather);
 
-// Two ways to `dx`. The second gives the same bits on every run.
+// Sets `dx` to `so_far`, or to zero if that is absent.
+void StartImageGradient(Stream stream, const Gather& gather, const Buffer& so_far);
+
+// Two ways to add to `dx`. The second gives the same bits on every run.
 void ScatterWithAtomics(Stream stream, const Gather& gather);
 void ScatterInSortedOrder(Stream stream, const Gather& gather, Workspace workspace);
 

@@ -83,13 +83,17 @@ ffi::Error Forward(Stream stream, Input x, Input offset, Input mask, Input origi
   });
 }
 
-ffi::Error Backward(Stream stream, Input x, Input offset, Input mask, Input origin, Input cotangent, Output dx,
-                    Output doffset, Output dmask, Scratch workspace, ffi::Dictionary attributes) {
+ffi::Error Backward(Stream stream, Input x, Input offset, Input mask, Input origin, Input cotangent, Input dx_so_far,
+                    Output dx, Output doffset, Output dmask, Scratch workspace, ffi::Dictionary attributes) {
   return Guarded([&] {
     const SamplingBuffers buffers{ToBuffer("x", x),    ToBuffer("offset", offset),    ToBuffer("mask", mask),
                                   ToBuffer("dx", *dx), ToBuffer("doffset", *doffset), ToBuffer("dmask", *dmask)};
     const Gather gather = BindGather(attributes, buffers, origin, ToBuffer("cotangent", cotangent));
     const bool reproducible = Attribute<bool>(attributes, "reproducible");
+    const Buffer so_far = ToBuffer("dx_so_far", dx_so_far);
+    Require(!so_far || (so_far.dtype == buffers.dx.dtype && so_far.dims == buffers.dx.dims),
+            "dx_so_far must have the dtype and shape of dx");
+    if (gather.dx) StartImageGradient(stream, gather, so_far);
     if (gather.dx && reproducible) ScatterInSortedOrder(stream, gather, ToWorkspace(*workspace));
     if (gather.dx && !reproducible) ScatterWithAtomics(stream, gather);
     if (gather.doffset || gather.dmask) WriteOffsetAndMaskGradients(stream, gather);
@@ -109,6 +113,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_deform_cuda_gather_forward, Forward,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_deform_cuda_gather_backward, Backward,
                               BindInputs()
+                                  .Arg<Input>()
                                   .Arg<Input>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()

@@ -157,7 +157,8 @@ struct SumPixel : SortedSamples<typename L::Real> {
       choices *= sides[axis].count;
     }
 
-    L sum{};
+    auto* const dx = static_cast<typename L::Real*>(gather.dx.data) + element;
+    L sum = L::Load(dx);
     for (int choice = 0; choice < choices; ++choice) {  // One side on each axis is one corner of one cell.
       int cell = 0, corner = 0, digits = choice;
       JD_UNROLL
@@ -170,7 +171,7 @@ struct SumPixel : SortedSamples<typename L::Real> {
       }
       this->AddCell(this->cells.First(example, group, level) + cell, corner, group, channel, sum);
     }
-    sum.Store(static_cast<typename L::Real*>(gather.dx.data) + element);
+    sum.Store(dx);
   }
 };
 
@@ -204,7 +205,7 @@ SortedSamples<Real> SortSamples(Stream stream, const Gather& gather, Workspace w
 }  // namespace
 
 void ScatterInSortedOrder(Stream stream, const Gather& gather, Workspace workspace) {
-  if (gather.samples() == 0) return Zero(stream, gather.dx.data, gather.dx.size() * SizeOf(gather.dx.dtype));
+  if (gather.samples() == 0) return;
   WithLane(gather, [&](auto lane) {
     using L = decltype(lane);
     const auto samples = SortSamples<typename L::Real>(stream, gather, workspace);

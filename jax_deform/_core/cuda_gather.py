@@ -59,7 +59,9 @@ def gradients(spec: Spec, operands: Arrays, results: Types, shards: Ints, cotang
         workspace += cost.per_pixel * math.prod(batch[len(shards) :] + output_shape)
     types = [written_type(name) if name in wanted else None for name in SAMPLED]
     attributes = _attributes(spec, output_shape) | {"reproducible": spec.reproducible}
-    written = custom_call(BACKWARD, [*_inputs(spec, operands, shards), cotangent], types, shards, workspace, attributes)
+    inputs = [*_inputs(spec, operands, shards), cotangent, operands.get("x_so_far")]
+    aliases = {len(inputs) - 1: 0} if "x_so_far" in operands else None
+    written = custom_call(BACKWARD, inputs, types, shards, workspace, attributes, aliases)
     return {name: sum_to(a, wanted[name].shape) for name, a in zip(SAMPLED, written, strict=True) if name in wanted}
 
 

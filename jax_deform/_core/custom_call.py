@@ -21,10 +21,12 @@ def custom_call(
     shards: Ints,
     workspace_bytes: int,
     attributes: Mapping[str, Any],
+    aliases: Mapping[int, int] | None = None,
 ) -> list[Array]:
     """Calls a handler whose last result is a workspace, with `workspace_bytes` for each shard.
 
-    To the handler, shard axes are more batch axes, and None is an empty uint8 buffer.
+    To the handler, shard axes are more batch axes, and None is an empty uint8 buffer. `aliases` maps an operand's
+    index to that of the result which overwrites it.
     """
     absent = ShapeDtypeStruct((*shards, 0), jnp.uint8)
     types = [*(absent if r is None else r for r in results), ShapeDtypeStruct((*shards, workspace_bytes), jnp.uint8)]
@@ -34,7 +36,8 @@ def custom_call(
         extra = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(shards))})}
         if math.prod(shards) > 1:
             extra["sdy.sharding_rule"] = mlir.ir.Attribute.parse(_sharding_rule(shards, ctx.avals_in, ctx.avals_out))
-        return jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *values, **attributes)
+        rule = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases, extra_attributes=extra)
+        return rule(ctx, *values, **attributes)
 
     arrays = [jnp.zeros_like(absent) if operand is None else operand for operand in operands]
     return _custom_call_p.bind(*arrays, avals=tuple(ShapedArray(t.shape, t.dtype) for t in types), lower=lower)[:-1]

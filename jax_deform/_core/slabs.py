@@ -34,7 +34,8 @@ def run_in_slabs(kernel: Kernel, spec: Spec, operands: Arrays, results: Types, s
 
     With no cost per pixel, slabs are whole images and any `Kernel` will do. Otherwise an image that does not fit is
     cut along its output axes. Then the kernel must take the output's shape from "y" or "cotangent", and gets one more
-    operand, "origin": the int32 index of its first output pixel, of shape (n,).
+    operand, "origin": the int32 index of its first output pixel, of shape (n,). If it is asked for "x", it also gets
+    "x_so_far", which its result must include: a separate gradient for each slab would be as large as the image.
     """
     batch = batch_shape(spec, operands, results)[len(shards) :]
     work = _Work(spec, len(shards), len(batch), batch + (spec.geometry.output_shape if cost.per_pixel else ()))
@@ -54,11 +55,13 @@ def run_in_slabs(kernel: Kernel, spec: Spec, operands: Arrays, results: Types, s
             parts["origin"] = jnp.stack(start[len(batch) :]).astype(jnp.int32)
         windows = {name: work.window(name, result, start, shape) for name, result in results.items()}
         types = {name: ShapeDtypeStruct(sizes, dtypes[name]) for name, (_, sizes) in windows.items()}
+        if "origin" in parts and "x" in results:
+            parts["x_so_far"] = lax.dynamic_slice(totals["x"], *windows["x"])
         values = kernel(parts, types, shards)
         updated = {}
         for name, (corner, sizes) in windows.items():
             value = values[name].astype(dtypes[name])
-            if name in summed:
+            if name in summed and f"{name}_so_far" not in parts:
                 value += lax.dynamic_slice(totals[name], corner, sizes)
             updated[name] = lax.dynamic_update_slice(totals[name], value, corner)
         return updated

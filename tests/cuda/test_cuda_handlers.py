@@ -13,14 +13,15 @@ pytestmark = pytest.mark.usefixtures("cuda_kernels")
 
 ATTRIBUTES = Geometry.window((3, 4), 2).attributes() | {"reproducible": True}
 SHAPES = {"x": (2, 12, 8), "offset": (2, 3, 4, 2, 4, 2), "mask": (2, 3, 4, 2, 4), "origin": None}
-SHAPES |= {"columns": (1, 2, 3, 4, 4, 8), "dx": SHAPES["x"], "doffset": SHAPES["offset"], "dmask": SHAPES["mask"]}
+SHAPES |= {"columns": (1, 2, 3, 4, 4, 8), "dx_so_far": None}
+SHAPES |= {"dx": SHAPES["x"], "doffset": SHAPES["offset"], "dmask": SHAPES["mask"]}
 
 
 def call(target, workspace=2**16, attributes=ATTRIBUTES, **changes):
     """With ones for x and the columns, and zeros for the rest. A change is a shape, a type or None."""
     types = {k: ShapeDtypeStruct(t, np.float32) if isinstance(t, tuple) else t for k, t in (SHAPES | changes).items()}
     names = list(SHAPES)
-    inputs, results = (names[:4], names[4:5]) if target == cuda_gather.FORWARD else (names[:5], names[5:])
+    inputs, results = (names[:4], names[4:5]) if target == cuda_gather.FORWARD else (names[:6], names[6:])
     arrays = [
         None if types[k] is None else np.full(types[k].shape, k in ("x", "columns"), types[k].dtype) for k in inputs
     ]
@@ -57,6 +58,7 @@ BAD_BACKWARD = {
     "dx must be float32": {"dx": ShapeDtypeStruct(SHAPES["x"], np.float16)},
     "doffset must have an element for every sample": {"doffset": (2, 1, 4, 2, 4, 2)},
     "dmask must be a batch": {"dmask": (2, 3, 4, 1, 4)},
+    "dx_so_far must have the dtype and shape": {"dx_so_far": (1, 12, 8)},
     "the workspace must have at least": {"workspace": 4000},
 }
 

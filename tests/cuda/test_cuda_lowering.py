@@ -71,7 +71,7 @@ def test_columns_are_not_kept_between_the_passes(cuda_kernels):
 
 
 @pytest.mark.parametrize("reproducible", [False, True])
-@pytest.mark.parametrize(("batch", "size"), [((320,), (64, 64)), ((1,), (540, 960))], ids=["images", "rows"])
+@pytest.mark.parametrize(("batch", "size"), [((320,), (64, 64)), ((1,), (1080, 1920))], ids=["images", "rows"])
 def test_temporary_memory_is_bounded(cuda_kernels, batch, size, reproducible):
     case = op.conv((1,), (1, 1), 64, features=64, groups=8, reproducible=reproducible)
     assert temporary_bytes(compiled(enlarged(case, batch, size))) <= 512 * 2**20  # The columns have over 1 GB.

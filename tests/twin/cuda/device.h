@@ -115,4 +115,9 @@ inline void Zero(Stream stream, void* data, int64_t bytes) {
   if (bytes > 0) std::memset(data, 0, bytes);
 }
 
+inline void Copy(Stream stream, void* to, const void* from, int64_t bytes) {
+  twin::CheckStream(stream, "a copy");
+  if (bytes > 0) std::memcpy(to, from, bytes);
+}
+
 }  // namespace jax_deform::cuda
