@@ -3,6 +3,9 @@
 The layers are in `jax_deform.nnx`, `jax_deform.linen` and `jax_deform.haiku`, which import their frameworks.
 """
 
+# In a clone, this folder hides the installed package. This finds the compiled modules that were installed with it.
+__path__ = __import__("pkgutil").extend_path(__path__, __name__)
+
 from jax_deform._ops.conv import deform_conv, deform_conv_transpose
 from jax_deform._ops.depth import depth_deform_conv
 from jax_deform._ops.panorama import equi_conv, equi_offsets

@@ -16,8 +16,8 @@ try:
     extension = extensions.load("_cpu", "cpu")
 except ModuleNotFoundError as error:
     raise ImportError(
-        "jax_deform's compiled CPU module is missing. If Python was started in a clone of the project, the source"
-        " folder is hiding the installed package: run from another folder, or install with `pip install -e .`."
+        "jax_deform's compiled CPU module is missing, so this is a clone that has not been built for this Python."
+        " Run `pip install .` in it, or `pip install -e .` to develop."
     ) from error
 
 _OPERANDS = ("x", "offset", "mask", "kernel", "bias")

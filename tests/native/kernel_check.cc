@@ -1,0 +1,133 @@
+// kernel_check CASES: runs random calls on every instruction set that this CPU has, at several thread counts, against
+// the oracle. Then fails each of a call's allocations in turn.
+#include <cstdio>
+#include <cstdlib>
+#include <new>
+#include <thread>
+
+#include "cpu/instruction_set.h"
+#include "cpu/passes.h"
+#include "oracle.h"
+
+namespace {
+thread_local int allocations_before_failure = -1;
+}
+
+void* operator new(size_t bytes) {
+  const bool fail = allocations_before_failure >= 0 && allocations_before_failure-- == 0;
+  if (void* memory = fail ? nullptr : std::malloc(bytes)) return memory;
+  throw std::bad_alloc();
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t) noexcept { std::free(memory); }
+void* operator new(size_t bytes, const std::nothrow_t&) noexcept { return std::malloc(bytes); }
+
+namespace jax_deform::cpu::wide {
+extern const InstructionSet kInstructionSet;
+}
+
+namespace jax_deform::test {
+namespace {
+
+using namespace cpu;
+
+// Starts a thread for each helper. With `busy`, it runs them on the caller instead, as a pool with a full queue does.
+class Threads {
+ public:
+  Threads(int count, bool busy) : count_(count), busy_(busy) {}
+  ~Threads() {
+    for (std::thread& thread : threads_) thread.join();
+  }
+
+  ThreadPool pool() {
+    return {count_, [this](std::function<void()> work) { busy_ ? work() : void(threads_.emplace_back(work)); }};
+  }
+
+ private:
+  int count_;
+  bool busy_;
+  std::vector<std::thread> threads_;
+};
+
+void Run(Case& c, const InstructionSet& instructions, int thread_count, bool busy) {
+  Threads threads(thread_count, busy);
+  const Geometry geometry = MakeGeometry(c.geometry);
+  Buffers buffers;
+  buffers.sampling.x = c.x.buffer(), buffers.sampling.offset = c.offset.buffer(),
+  buffers.sampling.mask = c.mask.buffer();
+  buffers.kernel = c.kernel.buffer(), buffers.bias = c.bias.buffer(), buffers.y = c.y.buffer();
+  const auto run = [&](const Problem& problem, auto size, auto pass) {
+    std::vector<unsigned char> workspace(size(problem.sizes, instructions), 0xff);
+    pass(problem, instructions, {workspace.data(), static_cast<int64_t>(workspace.size())}, threads.pool());
+  };
+  run(ForwardProblem(geometry, buffers), ForwardWorkspace, Forward);
+  buffers.y = c.cotangent.buffer(), buffers.dkernel = c.dkernel.buffer(), buffers.dbias = c.dbias.buffer();
+  buffers.sampling.dx = c.dx.buffer(), buffers.sampling.doffset = c.doffset.buffer();
+  buffers.sampling.dmask = c.dmask.buffer();
+  run(BackwardProblem(geometry, buffers), BackwardWorkspace, Backward);
+}
+
+bool Matches(const char* name, const Array& actual, const Values& expected, bool nan_is_unspecified) {
+  for (size_t i = 0; actual && i < expected.size(); ++i) {
+    const double value = actual.Get(i), right = expected[i];
+    const bool matches = std::isnan(right) ? nan_is_unspecified || std::isnan(value)
+                                           : std::abs(value - right) <= actual.rounding() * std::abs(right);
+    if (matches) continue;
+    std::printf("%s[%zu] is %g, but must be %g\n", name, i, value, right);
+    return false;
+  }
+  return true;
+}
+
+bool Matches(const Case& c, const Expected& e) {
+  return Matches("y", c.y, e.y, false) && Matches("dx", c.dx, e.dx, false) &&
+         Matches("doffset", c.doffset, e.doffset, true) && Matches("dmask", c.dmask, e.dmask, true) &&
+         Matches("dkernel", c.dkernel, e.dkernel, true) && Matches("dbias", c.dbias, e.dbias, false);
+}
+
+std::vector<const InstructionSet*> RunnableSets() {
+  const auto& built = BuiltInstructionSets();
+  std::vector sets(built.begin(), std::find(built.begin(), built.end(), &ChosenInstructionSet()) + 1);
+#ifdef WIDE_VECTORS
+  sets.push_back(&wide::kInstructionSet);
+#endif
+  return sets;
+}
+
+// Each failure must come back as an exception, with every helper released, until the call succeeds.
+bool SurvivesFailedAllocations() {
+  Case c = CaseMaker(0).Make(true);
+  for (int successes = 0;; ++successes) {
+    allocations_before_failure = successes;
+    try {
+      Run(c, ChosenInstructionSet(), 3, false);
+      allocations_before_failure = -1;
+      return successes > 0 && Matches(c, Compute(c));
+    } catch (const std::bad_alloc&) {
+    }
+  }
+}
+
+int Main(int cases) {
+  int passed = 0, failed = 0;
+  for (int seed = 0; seed < cases; ++seed) {
+    const Case original = CaseMaker(seed).Make(seed % 10 == 0);
+    const Expected expected = Compute(original);
+    for (const InstructionSet* instructions : RunnableSets()) {
+      Case c = original;
+      Run(c, *instructions, 1 + (seed / 10 + passed) % 8, seed % 70 == 10);
+      const bool matches = Matches(c, expected);
+      if (!matches) std::printf("seed %d fails on %s\n", seed, instructions->name);
+      ++(matches ? passed : failed);
+    }
+  }
+  ++(SurvivesFailedAllocations() ? passed : failed);
+  for (const InstructionSet* instructions : RunnableSets()) std::printf("ran %s\n", instructions->name);
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed > 0;
+}
+
+}  // namespace
+}  // namespace jax_deform::test
+
+int main(int argc, char** argv) { return jax_deform::test::Main(argc > 1 ? std::atoi(argv[1]) : 300); }

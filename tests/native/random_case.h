@@ -1,0 +1,114 @@
+// A random call. Its values are small multiples of a half, so every sum is exact in float32 in any order.
+#pragma once
+
+#include <random>
+
+#include "array.h"
+#include "common/geometry.h"
+
+namespace jax_deform::test {
+
+struct Case {
+  GeometryAttributes geometry;
+  Dims batch;
+  Array x, offset, mask, kernel, bias, cotangent;
+  Array y, dx, doffset, dmask, dkernel, dbias;
+};
+
+class CaseMaker {
+ public:
+  explicit CaseMaker(unsigned seed) : random_(seed) {}
+
+  // A large case spans several tiles, slabs and threads.
+  Case Make(bool large) {
+    Case c;
+    const int rank = Pick({1, 2, 2, 3}), levels = Pick({1, 1, 1, 2});
+    GeometryAttributes& g = c.geometry;
+    int64_t taps = 1, pixels = 0;
+    for (int axis = 0; axis < rank; ++axis) {
+      g.output_shape.push_back(large ? Dims{300, 18, 7}[rank - 1] + Pick({0, 1}) : Pick({1, 2, 3, 5}));
+      g.kernel_shape.push_back(Pick({1, 2, rank == 3 ? 2 : 3}) * (axis == 0 ? levels : 1));
+      g.strides.push_back(Pick({0, 1, 1, 2})), g.dilation.push_back(Pick({0, 1, 1, 2}));
+      g.pad_low.push_back(Pick({-1, 0, 1, 2})), g.boundary.push_back(Pick({0, 0, 1, 2}));
+      taps *= g.kernel_shape.back();
+    }
+    for (int level = 0; level < levels; ++level) {
+      int64_t size = 1;
+      for (int axis = 0; axis < rank; ++axis)
+        size *= g.levels.emplace_back(large ? g.output_shape[axis] : Pick({1, 4, 7}));
+      pixels += size;
+    }
+    c.batch = {large ? 2 : Pick({0, 1, 1, 2, 2, 2, 3}), Pick({1, 2})};
+
+    const int64_t channels = large ? Pick({48, 64, 96}) : Pick({1, 3, 6, 8, 16, 20, 31, 32, 48, 64, 70, 260});
+    const int64_t groups = Divisor(channels), feature_groups = Pick({true, false}) ? 1 : Divisor(channels);
+    const bool convolve = Pick({true, true, false});
+    const int64_t outputs = feature_groups > 4 || large ? Pick({1, 2, 3, 9}) : Pick({1, 4, 7, 16, 25, 64, 70, 270});
+    const int64_t features = convolve ? feature_groups * outputs : channels;
+
+    const Dtype data = AnyDtype();
+    c.x = Filled(data, Join(Broadcast(c.batch), {pixels, channels}), {-2, -1, 0, 1, 2});
+    c.offset = Filled(AnyDtype(), PerPixel(c, {groups, taps, rank}), {-3.5, -2, -1, -0.5, 0, 0, 0.5, 1, 1.5, 4});
+    const double far = c.offset.dtype == Dtype::kFloat16 ? 0x1.8p14 : Pick({0x1.8p30, 0x1p31, 0x1.8p100});
+    for (int i = Pick({0, 0, 3}); i > 0 && c.offset.size() > 0; --i) {
+      c.offset.Set(random_() % c.offset.size(), Pick<double>({far, -far, NAN, INFINITY, -INFINITY}));
+    }
+    if (Pick({true, false})) c.mask = Filled(AnyDtype(), PerPixel(c, {groups, taps}), {-1, 0, 0.5, 1});
+    if (convolve)
+      c.kernel = Filled(data, Join(Broadcast(c.batch), {taps, channels / feature_groups, features}), {-1, 0, 1});
+    if (convolve && Pick({true, false})) c.bias = Filled(data, Join(Broadcast(c.batch), {features}), {-1, 2});
+    c.y = Array(data, Join(c.batch, Join(g.output_shape, {features})));
+    c.cotangent = Filled(data, c.y.dims, {-1, 0, 1});
+
+    // A gradient that is a sum over images or pixels has the dtype of sums.
+    const auto gradient = [&](const Array& operand, const Dims& unshared) {
+      const bool summed = unshared.empty() || !std::equal(unshared.begin(), unshared.end(), operand.dims.begin());
+      return operand && Pick({true, true, false}) ? Array(summed ? Accumulation(data) : operand.dtype, operand.dims)
+                                                  : Array();
+    };
+    const Dims every_pixel = Join(c.batch, g.output_shape);
+    c.dx = gradient(c.x, c.batch), c.doffset = gradient(c.offset, every_pixel);
+    if (c.mask) c.dmask = gradient(c.mask, every_pixel);
+    c.dkernel = gradient(c.kernel, {}), c.dbias = gradient(c.bias, {});
+    return c;
+  }
+
+ private:
+  template <class T>
+  T Pick(std::initializer_list<T> choices) {
+    return choices.begin()[random_() % choices.size()];
+  }
+
+  Dtype AnyDtype() {
+    return Pick({Dtype::kFloat32, Dtype::kFloat32, Dtype::kFloat64, Dtype::kBFloat16, Dtype::kFloat16});
+  }
+
+  int64_t Divisor(int64_t n) {
+    const int64_t choice = Pick<int64_t>({1, 1, 2, 3, 4, n / 8, n / 2, n});
+    return choice > 0 && n % choice == 0 ? choice : 1;
+  }
+
+  static Dims Join(Dims first, const Dims& second) {
+    first.insert(first.end(), second.begin(), second.end());
+    return first;
+  }
+
+  Dims Broadcast(Dims dims) {
+    for (int64_t& size : dims) size = Pick<int64_t>({size, size, size, 1});
+    return dims;
+  }
+
+  Dims PerPixel(const Case& c, const Dims& point) {
+    return Join(Broadcast(Join(c.batch, c.geometry.output_shape)), point);
+  }
+
+  Array Filled(Dtype dtype, const Dims& dims, std::initializer_list<double> values) {
+    Array array(dtype, dims);
+    for (int64_t i = 0, size = array.size(); i < size; ++i) array.Set(i, Pick(values));
+    return array;
+  }
+
+  std::mt19937 random_;
+};
+
+}  // namespace jax_deform::test
