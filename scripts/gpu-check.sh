@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-stages=(kernels cards subset operators transforms rest huge memcheck racecheck benchmark)
+stages=(kernels cards subset operators transforms rest huge memcheck racecheck bench-resnet bench-others bench-family)
 python=${PYTHON:-python3}
 workers=${WORKERS:-$((($(nproc) * 3 + 3) / 4))}
 tree=$PWD/build/gpu-check/tree
@@ -53,6 +53,10 @@ sanitize() {
   XLA_PYTHON_CLIENT_ALLOCATOR=platform suite -m "subset and $usual" "$@"
 }
 
+benchmark() {
+  limited "$python" -m benchmarks --dtype "${DTYPE:-float32}" --output "$results/$1" --cases "${@:2}"
+}
+
 run_stage() {
   local launcher=()
   case $1 in
@@ -65,7 +69,9 @@ run_stage() {
   huge) workers=0 suite tests/ops -m huge ;;
   memcheck) sanitize memcheck tests/ops tests/cuda ;;
   racecheck) sanitize racecheck tests/cuda ;;
-  benchmark) limited "$python" -m benchmarks --output "$results" ;;
+  bench-resnet) benchmark "$1" resnet-c3 resnet-c4 resnet-c5 resnext-c4 ;;
+  bench-others) benchmark "$1" centernet edvr basicvsr++ birefnet-7x7 ;;
+  bench-family) benchmark "$1" aggregation attention depthwise 3-d equiconv ;;
   esac
 }
 
