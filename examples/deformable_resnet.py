@@ -1,0 +1,133 @@
+"""Turns a pretrained ResNet-18 into a deformable one with the same logits, then trains its offsets for a few steps.
+
+The weights are timm/resnet18.a1_in1k (Apache-2.0), downloaded from the Hugging Face Hub. The photograph is
+matplotlib's sample portrait of Grace Hopper, from Wikimedia Commons.
+"""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from huggingface_hub import hf_hub_download
+from matplotlib.cbook import get_sample_data
+from matplotlib.image import imread
+from safetensors.numpy import load_file
+
+from jax_deform.nnx import DeformConv2D
+
+MEAN, DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+TIMM_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+
+
+class Block(nnx.Module):
+    def __init__(self, convolution: type, inputs: int, features: int, rngs: nnx.Rngs) -> None:
+        stride = features // inputs
+        self.conv1 = convolution(inputs, features, (3, 3), stride, padding=1, use_bias=False, rngs=rngs)
+        self.bn1 = nnx.BatchNorm(features, rngs=rngs)
+        self.conv2 = convolution(features, features, (3, 3), padding=1, use_bias=False, rngs=rngs)
+        self.bn2 = nnx.BatchNorm(features, rngs=rngs)
+        self.downsample: nnx.List = nnx.List()
+        if stride > 1:
+            self.downsample.append(nnx.Conv(inputs, features, (1, 1), stride, use_bias=False, rngs=rngs))
+            self.downsample.append(nnx.BatchNorm(features, rngs=rngs))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = self.bn2(self.conv2(nnx.relu(self.bn1(self.conv1(x)))))
+        for layer in self.downsample:
+            x = layer(x)
+        return nnx.relu(x + y)
+
+
+class ResNet18(nnx.Module):
+    """`convolution` is the class of the 3×3 layers in the last three stages."""
+
+    def __init__(self, convolution: type, rngs: nnx.Rngs) -> None:
+        def stage(convolution: type, inputs: int, features: int) -> nnx.List:
+            return nnx.List([Block(convolution, width, features, rngs) for width in (inputs, features)])
+
+        self.conv1 = nnx.Conv(3, 64, (7, 7), 2, padding=3, use_bias=False, rngs=rngs)
+        self.bn1 = nnx.BatchNorm(64, rngs=rngs)
+        self.layer1 = stage(nnx.Conv, 64, 64)
+        self.layer2 = stage(convolution, 64, 128)
+        self.layer3 = stage(convolution, 128, 256)
+        self.layer4 = stage(convolution, 256, 512)
+        self.fc = nnx.Linear(512, 1000, rngs=rngs)
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        x = nnx.max_pool(nnx.relu(self.bn1(self.conv1(images))), (3, 3), (2, 2), ((1, 1), (1, 1)))
+        for block in (*self.layer1, *self.layer2, *self.layer3, *self.layer4):
+            x = block(x)
+        return self.fc(x.mean((1, 2)))
+
+
+def plain_resnet(weights: Mapping[str, np.ndarray]) -> ResNet18:
+    """The plain network, filled from timm's state dict."""
+
+    def load(path: tuple, _: nnx.Variable) -> jax.Array:
+        value = weights[".".join([*map(str, path[:-1]), TIMM_NAMES[path[-1]]])]
+        return jnp.asarray(value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T)
+
+    model = nnx.eval_shape(lambda: ResNet18(nnx.Conv, nnx.Rngs(0)))
+    nnx.update(model, nnx.map_state(load, nnx.state(model)))
+    model.eval()
+    return model
+
+
+def make_deformable(plain: ResNet18) -> ResNet18:
+    """The layers share their parameter names, so the trained state merges in and the predictors stay at zero."""
+    model = ResNet18(DeformConv2D, nnx.Rngs(0))
+    nnx.update(model, nnx.state(plain))
+    model.eval()
+    return model
+
+
+def portrait(zoom: float = 1) -> jax.Array:
+    """(1, 224, 224, 3), normalised as the network expects. A `zoom` below 1 shrinks it onto a grey ground."""
+    square = imread(get_sample_data("grace_hopper.jpg"))[:512] / 255
+    scale, margin = jnp.full(2, zoom * 224 / 512), jnp.full(2, (1 - zoom) * 224 / 2)
+    image = jax.image.scale_and_translate((square - MEAN) / DEVIATION, (224, 224, 3), (0, 1), scale, margin, "cubic")
+    return image[None]
+
+
+@nnx.jit
+def classify(model: ResNet18, images: jax.Array) -> jax.Array:
+    return model(images)
+
+
+def train_predictors(model: ResNet18, images: jax.Array, labels: jax.Array, steps: int) -> list[float]:
+    """Trains only the new parameters, and returns the loss before each step."""
+    predictors = nnx.PathContains("predictor")
+    optimizer = nnx.Optimizer(model, optax.adam(1e-4), wrt=predictors)
+
+    def loss(model: ResNet18) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(model(images), labels).mean()
+
+    @nnx.jit
+    def step(model: ResNet18, optimizer: nnx.Optimizer) -> jax.Array:
+        value, gradients = nnx.value_and_grad(loss, argnums=nnx.DiffState(0, predictors))(model)
+        optimizer.update(model, gradients)
+        return value
+
+    return [float(step(model, optimizer)) for _ in range(steps)]
+
+
+def main() -> tuple[jax.Array, jax.Array, list[float]]:
+    """Returns the plain logits, the deformable ones before training, and the losses."""
+    plain = plain_resnet(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    deformable = make_deformable(plain)
+    with jax.default_matmul_precision("highest"):  # A GPU's default, TF32, would blur the comparison.
+        before, after = classify(plain, portrait()), classify(deformable, portrait())
+    print(f"ImageNet class: {before.argmax()} plain, {after.argmax()} deformable")
+    print(f"Largest difference between their logits: {jnp.abs(after - before).max():.1e}")
+
+    shrunk = jnp.concatenate([portrait(0.3), portrait(0.5)])
+    losses = train_predictors(deformable, shrunk, jnp.full(len(shrunk), before.argmax()), steps=6)
+    print("Loss while the predictors learn that class on shrunk copies:", *(f"{loss:.3f}" for loss in losses))
+    return before, after, losses
+
+
+if __name__ == "__main__":
+    main()

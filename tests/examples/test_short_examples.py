@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+
+@pytest.mark.network
+def test_pretrained_resnet_keeps_its_logits_and_trains(load_example):
+    plain, deformable, losses = load_example("deformable_resnet").main()
+    suit, bow_tie, military_uniform = 834, 457, 652
+    assert plain.argmax() in (suit, bow_tie, military_uniform)
+    np.testing.assert_allclose(deformable, plain, atol=1e-4, rtol=0)
+    assert losses[-1] < losses[0] / 10
+
+
+def test_guided_layer_recovers_the_motion_between_frames(load_example, tmp_path):
+    before, after = load_example("align_frames").main(tmp_path / "frames.png")
+    assert before.motion > 1.5
+    assert after.motion < 0.3
+    assert after.colour < before.colour / 5
+    assert imread(tmp_path / "frames.png").std() > 0
+
+
+def test_panorama_windows_keep_their_shape_on_the_sphere(load_example, tmp_path):
+    example = load_example("panorama_grid")
+    y, x = np.moveaxis(example.window_points().astype(np.float64), -1, 0)
+    latitude, longitude = np.pi * (y / example.HEIGHT - 0.5), 2 * np.pi * x / example.WIDTH
+    on_sphere = np.stack([np.cos(latitude) * np.cos(longitude), np.cos(latitude) * np.sin(longitude), np.sin(latitude)])
+    chords = np.linalg.norm(on_sphere[..., None] - on_sphere[..., None, :], axis=0)
+    np.testing.assert_allclose(chords, np.broadcast_to(chords[0], chords.shape), atol=1e-5)
+    assert ((x.min(1) < 5) & (x.max(1) > example.WIDTH - 5)).any(), "no window crosses the seam"
+    example.main(tmp_path / "grid.png")
+    assert imread(tmp_path / "grid.png").std() > 0
+
+
+def test_detection_head_classifies_and_corrects_unseen_boxes(load_example):
+    scores = load_example("detection_head").main()
+    assert scores.accuracy > 0.95
+    assert scores.corrected_overlap > scores.proposal_overlap + 0.1
