@@ -31,7 +31,8 @@ class Errors(NamedTuple):
 
 def two_frames() -> tuple[jax.Array, jax.Array, np.ndarray]:
     """The source, the target, and the (dy, dx) from each pixel of the target to its place in the source."""
-    source = jax.image.resize(imread(get_sample_data("grace_hopper.jpg")) / 255, (*SHAPE, 3), "linear")
+    photograph = imread(str(get_sample_data("grace_hopper.jpg", asfileobj=False)))
+    source = jax.image.resize(photograph / 255, (*SHAPE, 3), "linear")
     pixels = np.moveaxis(np.indices(SHAPE), 0, -1)
     motion = (pixels - np.array(SHAPE) / 2) @ np.array([[-0.03, 0.04], [-0.04, -0.03]]) + (1.0, -1.2)
     places = list(np.moveaxis(pixels + motion, -1, 0))
@@ -47,7 +48,8 @@ class Aligner(nnx.Module):
         self.warp = jax_deform.nnx.DeformConv2D(
             3, 3, 1, use_bias=False, modulated=False, boundary="edge", guide_features=GUIDE_FEATURES, rngs=rngs
         )
-        self.warp.kernel = nnx.Variable(jnp.eye(3)[None, None])  # Not an nnx.Param, so it is not trained.
+        # Not an nnx.Param, so it is not trained.
+        self.warp.kernel = nnx.Variable(jnp.eye(3)[None, None])  # type: ignore[assignment]
 
     def __call__(self, source: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The aligned source and its offsets, (H, W, 1, 1, 2)."""

@@ -86,7 +86,7 @@ def make_deformable(plain: ResNet18) -> ResNet18:
 
 def portrait(zoom: float = 1) -> jax.Array:
     """(1, 224, 224, 3), normalised as the network expects. A `zoom` below 1 shrinks it onto a grey ground."""
-    square = imread(get_sample_data("grace_hopper.jpg"))[:512] / 255
+    square = imread(str(get_sample_data("grace_hopper.jpg", asfileobj=False)))[:512] / 255
     scale, margin = jnp.full(2, zoom * 224 / 512), jnp.full(2, (1 - zoom) * 224 / 2)
     image = jax.image.scale_and_translate((square - MEAN) / DEVIATION, (224, 224, 3), (0, 1), scale, margin, "cubic")
     return image[None]

@@ -48,7 +48,6 @@ def sides(boxes: jax.Array) -> jax.Array:
     return jnp.tile(boxes[..., 2:] - boxes[..., :2], 2)
 
 
-@hk.without_apply_rng
 @hk.transform
 def detector(images: jax.Array, proposals: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The class logits and the corrected box of each proposal."""
@@ -63,7 +62,7 @@ def detector(images: jax.Array, proposals: jax.Array) -> tuple[jax.Array, jax.Ar
 
 
 def loss(parameters: hk.Params, scenes: Scenes) -> jax.Array:
-    logits, boxes = detector.apply(parameters, scenes.images, scenes.proposals)
+    logits, boxes = detector.apply(parameters, None, scenes.images, scenes.proposals)
     misplacement = optax.huber_loss(10 * (boxes - scenes.boxes) / sides(jnp.asarray(scenes.proposals)))
     return optax.softmax_cross_entropy_with_integer_labels(logits, scenes.labels).mean() + misplacement.mean()
 
@@ -90,7 +89,7 @@ def main(steps: int = 250) -> Scores:
     for _ in range(steps):
         parameters, state = step(parameters, state, draw_scenes(random, 8))
 
-    logits, boxes = jax.device_get(jax.jit(detector.apply)(parameters, unseen.images, unseen.proposals))
+    logits, boxes = jax.device_get(jax.jit(detector.apply)(parameters, None, unseen.images, unseen.proposals))
     accuracy = float(np.mean(logits.argmax(-1) == unseen.labels))
     scores = Scores(accuracy, mean_overlap(unseen.proposals, unseen.boxes), mean_overlap(boxes, unseen.boxes))
     print(f"Accuracy on {unseen.labels.size} unseen shapes: {accuracy:.1%}")
