@@ -68,7 +68,7 @@ def test_no_queries_or_boxes(build, implementation):
     assert_empty_with_zero_gradients(build(queries=0), implementation)
 
 
-@pytest.mark.subset
+@op.native_in_subset
 @op.cases(
     shared_offset=op.conv((0,)).replace(offset=op.conv((1,)).arrays["offset"]),
     shared_image=op.sample((0,)).replace(x=op.sample((1,)).arrays["x"]),

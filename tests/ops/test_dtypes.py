@@ -113,7 +113,7 @@ ONE_CHANNEL = {"channels": 1, "groups": 1}
 THOUSAND_TAPS = {"size": (1000,), "window": 1, "features": 1, "boundary": "edge", **ONE_CHANNEL}
 
 
-@pytest.mark.subset
+@op.native_in_subset
 def test_scattered_gradients_accumulate_in_float32(implementation):
     """bfloat16 stops counting at 256."""
     case = filled(op.conv((1,), **THOUSAND_TAPS), x=1, offset=-2000, mask=1, kernel=1).astype("bfloat16")

@@ -31,7 +31,8 @@ BORDERS = {  # Of the column (10, 20, 40, 80) at -1, -0.5, 1, 3, 3.5 and 4: valu
 
 
 @pytest.mark.parametrize("boundary", BORDERS)
-@pytest.mark.parametrize(("rank", "axis"), [(1, 0), pytest.param(2, 0, marks=pytest.mark.subset), (2, 1), (3, 0)])
+@pytest.mark.parametrize(("rank", "axis"), [(1, 0), (2, 0), (2, 1), (3, 0)])
+@op.native_in_subset
 def test_values_and_slopes_at_the_border(rank, axis, boundary, implementation):
     x = np.float32([10, 20, 40, 80]).reshape([4 if a == axis else 1 for a in range(rank + 1)])
     positions = np.outer([-1, -0.5, 1, 3, 3.5, 4], np.eye(rank)[axis]).astype(np.float32)

@@ -109,7 +109,7 @@ def test_rounding_error_is_at_most_twice_that_of_lax(shape, implementation):
     assert ours <= max(2 * theirs, 1e-6 * np.abs(exact).max())
 
 
-@pytest.mark.subset
+@op.native_in_subset
 @pytest.mark.parametrize("feature_groups", [1, 2, 4])
 def test_identity_kernel_with_half_a_mask(feature_groups, implementation):
     case = at_rest(op.conv(features=4, feature_group_count=feature_groups))
@@ -119,7 +119,7 @@ def test_identity_kernel_with_half_a_mask(feature_groups, implementation):
     assert_equal(forward(case, implementation), case.arrays["x"] / 2)
 
 
-@pytest.mark.subset
+@op.native_in_subset
 @pytest.mark.parametrize("feature_groups", [1, 2])
 def test_a_missing_pixel_spreads_as_in_the_plain_convolution(feature_groups, implementation):
     case = at_rest(op.conv(feature_group_count=feature_groups))

@@ -147,3 +147,7 @@ def each(*names):
 def cases(**named):
     """Runs a test with each of these as `case`."""
     return pytest.mark.parametrize("case", named.values(), ids=named)
+
+
+# Runs a test on both implementations, but puts only the kernels in the cross-section.
+native_in_subset = pytest.mark.parametrize("implementation", [pytest.param("native", marks=pytest.mark.subset), "xla"])
