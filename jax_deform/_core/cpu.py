@@ -10,6 +10,8 @@ from jax_deform._core import extensions
 from jax_deform._core.arguments import Ints
 from jax_deform._core.arrays import accumulation_dtype
 from jax_deform._core.custom_call import custom_call
+from jax_deform._core.limits import MAX_IMAGES
+from jax_deform._core.slabs import batch_shape
 from jax_deform._core.spec import Arrays, Kernels, Spec, Types
 
 try:
@@ -21,7 +23,6 @@ except ModuleNotFoundError as error:
     ) from error
 
 _OPERANDS = ("x", "offset", "mask", "kernel", "bias")
-_ANY_BATCH = 2**31  # Stands for a symbolic batch. The workspace stops growing long before.
 
 
 def kernels(spec: Spec) -> Kernels:
@@ -36,7 +37,7 @@ def _forward(spec: Spec, operands: Arrays, results: Types, shards: Ints) -> Arra
 
 
 def _backward(spec: Spec, operands: Arrays, results: Types, shards: Ints) -> Arrays:
-    every_pixel = _batch_shape(spec, operands) + spec.geometry.output_shape
+    every_pixel = batch_shape(spec, operands) + spec.geometry.output_shape
 
     def summed_in_place(name: str, shape: Ints) -> bool:
         return name in ("kernel", "bias") or (name != "x" and shape[: len(every_pixel)] != every_pixel)
@@ -54,15 +55,11 @@ def _backward(spec: Spec, operands: Arrays, results: Types, shards: Ints) -> Arr
     return dict(zip(_OPERANDS, gradients, strict=True))
 
 
-def _batch_shape(spec: Spec, operands: Arrays) -> Ints:
-    return jnp.broadcast_shapes(*(array.shape[: -spec.rank(name)] for name, array in operands.items()))
-
-
 def _workspace_bytes(spec: Spec, operands: Arrays, results: Types, shards: Ints) -> int:
     image = operands["x"] if "x" in operands else results["x"]
-    batch = _batch_shape(spec, operands)
+    batch = batch_shape(spec, operands)
     images = math.prod(batch[len(shards) :])
-    images = min(images, _ANY_BATCH) if isinstance(images, int) else _ANY_BATCH
+    images = images if isinstance(images, int) else MAX_IMAGES  # The workspace stops growing long before.
     wide = accumulation_dtype(image)
     dx = results.get("x")
     return extension.workspace_bytes(

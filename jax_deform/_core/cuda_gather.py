@@ -15,7 +15,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_deform._core.arguments import Ints
 from jax_deform._core.arrays import accumulation_dtype
 from jax_deform._core.custom_call import custom_call
-from jax_deform._core.geometry import MAX_PIXELS, check_limit
+from jax_deform._core.limits import MAX_PIXELS, check_limit
 from jax_deform._core.slabs import Cost, batch_shape
 from jax_deform._core.spec import Arrays, Spec, Types
 

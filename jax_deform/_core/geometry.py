@@ -9,18 +9,13 @@ import numpy as np
 from jax import lax
 
 from jax_deform._core.arguments import IntOrInts, Ints, choice, integer, is_sequence, per_axis
+from jax_deform._core.limits import MAX_COORDINATE, MAX_LEVELS, MAX_PIXELS, check_limit
 
 Padding = str | int | Sequence[int | Sequence[int]]
 Boundary = str | Sequence[str]
 Pads = tuple[tuple[int, int], ...]
 
 BOUNDARIES = ("zeros", "edge", "wrap")  # In the order of `Boundary` in csrc/common/geometry.h.
-
-# These keep coordinates and pixel numbers in 32 bits. csrc/common/geometry.h has the same limits.
-MAX_COORDINATE = 2**29
-MAX_PIXELS = 2**31 - 1
-MAX_COLUMN = 2**27
-MAX_LEVELS = 64
 
 
 def explicit_padding(padding: Any, rank: int) -> Pads:
@@ -38,11 +33,6 @@ def boundaries(boundary: Any, rank: int) -> tuple[str, ...]:
     if len(names) != rank:
         raise ValueError(f"boundary must be a string or {rank} strings, one per spatial axis, got {boundary!r}")
     return tuple(choice("boundary", name, BOUNDARIES) for name in names)
-
-
-def check_limit(what: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise ValueError(f"{what} is {size:,}, past the limit of {limit:,}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,6 +24,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import AbstractMesh, PartitionSpec, auto_axes, use_abstract_mesh
 
 from jax_deform._core.arguments import Ints
+from jax_deform._core.limits import check_batch
 from jax_deform._core.shards import automatic_devices, run_in_shards
 from jax_deform._core.spec import Kernels
 
@@ -37,7 +38,7 @@ class NativeOp:
     ranks: Ints  # Of one example of each operand; the axes before those are batch axes.
     result_shape: Ints  # Of one example.
     reference: Callable[..., Array]  # Plain JAX on one example, with the operands as keywords.
-    kernels: Callable[[str], Kernels | None]  # By platform. None selects the reference.
+    kernels: Callable[[str, Ints], Kernels | None]  # By platform and batch shape. None selects the reference.
 
     def __repr__(self) -> str:
         return self.label
@@ -91,6 +92,7 @@ def _restrict(function: Callable, args: Sequence[Array], wanted: Ints) -> tuple[
 def _result_type(*avals: ShapedArray, op: NativeOp, wanted: Ints) -> list[ShapedArray]:
     """On an explicit mesh, each batch axis is sharded as it is in the operands."""
     batch = op.batch_shape(avals)
+    check_batch(batch, {name: a.shape for name, a in zip(op.names, avals, strict=False)})
     spec = [next(filter(None, (a.sharding.spec[axis] for a in avals)), None) for axis in range(len(batch))]
     sharding = max((a.sharding for a in avals), key=lambda s: s.mesh.size).update(spec=PartitionSpec(*spec))
     return [avals[0].update(shape=batch + op.result_shape, weak_type=False, sharding=sharding)]
@@ -149,14 +151,15 @@ def _batch(primitive: Primitive, axis: Any, args: Sequence, dims: Sequence, *, o
 
 def _lower(plain: Callable, platform: str | None, ctx: Any, *values: Any, op: NativeOp, wanted: Ints) -> Any:
     function: Callable = partial(plain, op=op, wanted=wanted)
-    if plain is not _tangent and (kernels := op.kernels(platform or _other_platforms(ctx))):
+    batch = op.batch_shape(ctx.avals_in)
+    if plain is not _tangent and (kernels := op.kernels(platform or _other_platforms(ctx), batch)):
         outputs = [op.names[i] for i in wanted] or ["y"]
         results = {name: ShapeDtypeStruct(a.shape, a.dtype) for name, a in zip(outputs, ctx.avals_out, strict=True)}
 
         def function(*args: Array) -> list[Array]:
             kernel = kernels.backward if wanted else kernels.forward
             operands = dict(zip((*op.names, "cotangent"), args, strict=False))
-            return run_in_shards(kernel, operands, results, op.batch_shape(args), automatic_devices(ctx))
+            return run_in_shards(kernel, operands, results, batch, automatic_devices(ctx))
 
     # Types have been checked by now. Without their meshes, kernels and references need no sharding annotations.
     with use_abstract_mesh(AbstractMesh((), ())):

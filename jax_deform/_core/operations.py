@@ -1,16 +1,20 @@
 """The three operations that every operator reduces to: `gather`, `conv` and the adjoint of `conv`."""
 
 import functools
+import math
 from functools import partial
 from typing import Any
 
+import jax
 from jax import Array, ShapeDtypeStruct
 
-from jax_deform._core import platforms, reference
+from jax_deform._core import platforms, reference, slabs
 from jax_deform._core.arguments import Ints, choice, flag, matmul_precision
-from jax_deform._core.geometry import MAX_COLUMN, Geometry, check_limit
+from jax_deform._core.arrays import accumulation_dtype
+from jax_deform._core.geometry import Geometry
+from jax_deform._core.limits import MAX_COLUMN, check_limit
 from jax_deform._core.native_op import NativeOp
-from jax_deform._core.spec import Arrays, Kernels, Spec, Types
+from jax_deform._core.spec import AdjointSpec, Arrays, Kernel, Kernels, Spec, Types
 
 
 def run(
@@ -37,23 +41,52 @@ def run(
     check_limit("the number of taps or points times the channels", geometry.taps * max(channels, features), MAX_COLUMN)
     spec = Spec(geometry, feature_groups, precision, flag("reproducible", reproducible))
     result_shape = (geometry.input_pixels, channels) if transposed else (*geometry.output_shape, features)
-    return native_op(spec, tuple(arrays), result_shape, implementation, transposed)(*arrays.values())
+    column_bytes = geometry.output_pixels * geometry.taps * channels * accumulation_dtype(arrays["x"]).itemsize
+    return native_op(spec, tuple(arrays), result_shape, column_bytes, implementation, transposed)(*arrays.values())
 
 
 @functools.cache
 def native_op(
-    spec: Spec, names: tuple[str, ...], result_shape: Ints, implementation: str | None, transposed: bool
+    spec: Spec,
+    names: tuple[str, ...],
+    result_shape: Ints,
+    column_bytes: int,
+    implementation: str | None,
+    transposed: bool,
 ) -> NativeOp:
     """One operation per configuration, so that eager calls compile once."""
 
-    def kernels(platform: str) -> Kernels | None:
-        found = platforms.kernels(platform, spec, implementation)
-        return _adjoint(spec, found) if found and transposed else found
+    layout = AdjointSpec(spec.geometry) if transposed else spec
+    cost = slabs.Cost(per_image=2**spec.geometry.rank * column_bytes)  # The reference holds each corner's samples.
 
-    ranks = tuple(spec.rank("y" if transposed and name == "x" else name) for name in names)
+    def kernels(platform: str, batch: Ints) -> Kernels | None:
+        if found := platforms.kernels(platform, spec, implementation):
+            return _adjoint(spec, found) if transposed else found
+        images = math.prod(batch)
+        too_large = isinstance(images, int) and images > 1 and images * cost.per_image > slabs.BUDGET_BYTES
+        return _reference_in_slabs(op, layout, cost) if too_large else None
+
     label = "conv_transpose" if transposed else "conv" if "kernel" in names else "gather"
     plain = partial(reference.scatter if transposed else reference.sample, spec)
-    return NativeOp(label, names, ranks, result_shape, plain, kernels)
+    op = NativeOp(label, names, tuple(map(layout.rank, names)), result_shape, plain, kernels)
+    return op
+
+
+def _reference_in_slabs(op: NativeOp, layout: Spec, cost: slabs.Cost) -> Kernels:
+    """The reference on a few whole images at a time."""
+
+    def forward(operands: Arrays, results: Types, shards: Ints) -> Arrays:
+        return {"y": op.batched_reference(*(operands[name] for name in op.names))}
+
+    def backward(operands: Arrays, results: Types, shards: Ints) -> Arrays:
+        wanted = {name: operands[name] for name in results}
+        _, pullback = jax.vjp(lambda wanted: forward({**operands, **wanted}, results, shards)["y"], wanted)
+        return pullback(operands["cotangent"])[0]
+
+    def bounded(kernel: Kernel) -> Kernel:
+        return partial(slabs.run_in_slabs, kernel, layout, cost=cost)
+
+    return Kernels(bounded(forward), bounded(backward))
 
 
 def _adjoint(spec: Spec, conv: Kernels) -> Kernels:

@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_deform._core.arrays import accumulation_dtype
-from jax_deform._core.geometry import MAX_COORDINATE, Geometry
+from jax_deform._core.geometry import Geometry
+from jax_deform._core.limits import MAX_COORDINATE
 from jax_deform._core.spec import Spec
 
 

@@ -34,6 +34,13 @@ class Spec:
         return {"x": 2, "offset": n + 3, "mask": n + 2, "kernel": 3, "bias": 1, "y": n + 1, "cotangent": n + 1}[name]
 
 
+class AdjointSpec(Spec):
+    """The ranks of the transposed convolution, whose x and y have each other's shapes."""
+
+    def rank(self, name: str) -> int:
+        return super().rank({"x": "y", "y": "x", "cotangent": "x"}.get(name, name))
+
+
 Arrays = Mapping[str, Array]
 Types = Mapping[str, ShapeDtypeStruct]
 

@@ -238,6 +238,8 @@ SHARED_WINDOW = {"offset": (1, 1, 1, 1, 9, 2), "mask": (1, 1, 1, 1, 9)}
     queries=shaped(op.sample(), positions=(2, 2**31, 2, 3, 2)).replace(weights=None),
     points=shaped(op.sample(), positions=(2, 7, 2, 2**26, 2)).replace(weights=None),
     levels=op.attention(smaller=((1, 1),) * 64),
+    images=shaped(op.conv(), x=(2**31 + 1, 4, 5, 4), **SHARED_WINDOW),
+    runs=shaped(op.sample(), x=(2, 1) * 9 + (4, 5, 4), positions=(2,) * 18 + (1, 1, 1, 2)).replace(weights=None),
     roi_align=shaped(op.roi_align(), x=(2, 2**16, 2**15, 1)),
     psroi_pool=shaped(op.psroi_pool(), x=(2, 2**16, 2**15, 16)),
     panorama=shaped(op.equi(), x=(1, 4, 2**29 + 1, 4)),

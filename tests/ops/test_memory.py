@@ -9,14 +9,14 @@ from support.checks import both_passes, on_cpu, temporary_bytes
 BOUND = (64 if on_cpu() else 512) * 2**20
 
 
-def passes_need(case, batch, shared=()):
+def passes_need(case, batch, shared=(), implementation="native"):
     """The temporary bytes of both passes, if the single image of `case` became `batch`. Nothing is allocated."""
     grown = set(case.batched) - set(shared)
     types = {
         k: jax.ShapeDtypeStruct((batch, *a.shape[1:]) if k in grown else a.shape, a.dtype)
         for k, a in case.arrays.items()
     }
-    function = case.function()
+    function = case.function(implementation)
     return temporary_bytes(
         jax.jit(both_passes(function, case.floats)).lower(types, jax.eval_shape(function, types)).compile()
     )
@@ -63,6 +63,12 @@ def test_operators_that_prepare_their_coordinates_keep_no_more_than_those(layer)
 def test_operands_shared_by_the_batch_are_not_copied(layer):
     case = layer_case(layer)
     assert passes_need(case, 4000, shared=(case.coordinates, case.weights)) <= BOUND
+
+
+@pytest.mark.parametrize("layer", ["conv", "aggregate"])
+def test_the_xla_path_does_not_hold_the_whole_batch(layer):
+    case = layer_case(layer)
+    assert passes_need(case, 400, implementation="xla") <= 2**30
 
 
 def test_one_large_image_needs_no_more():

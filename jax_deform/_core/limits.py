@@ -1,0 +1,33 @@
+"""Sizes past which a call is refused while it is traced. The handlers check the same ones, in csrc/common."""
+
+import itertools
+import math
+from collections.abc import Mapping
+
+from jax_deform._core.arguments import Ints
+
+# These keep coordinates and pixel numbers in 32 bits, and the batch's pixels in 64.
+MAX_COORDINATE = 2**29
+MAX_PIXELS = 2**31 - 1
+MAX_COLUMN = 2**27
+MAX_IMAGES = 2**31
+# These keep a call's description within a CUDA kernel's 4 KB of parameters.
+MAX_LEVELS = 64
+MAX_RUNS = 8
+
+
+def check_limit(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"{what} is {size:,}, past the limit of {limit:,}")
+
+
+def check_batch(batch: Ints, shapes: Mapping[str, Ints]) -> None:
+    """`shapes` are the operands', whose leading axes broadcast to `batch`."""
+    check_limit("the number of images", math.prod(size for size in batch if isinstance(size, int)), MAX_IMAGES)
+    axes = [axis for axis, size in enumerate(batch) if size != 1]
+    kernel = shapes.get("kernel", batch)
+    for name, shape in shapes.items():
+        # The handlers order the batch by kernel, so a change in how that is shared ends a run too.
+        runs = itertools.groupby((shape[axis] != 1, kernel[axis] != 1) for axis in axes)
+        count = sum(unshared for (unshared, _), _ in runs)
+        check_limit(f"the number of separate runs of unbroadcast batch axes in {name}", count, MAX_RUNS)
