@@ -49,11 +49,11 @@ def run_in_slabs(kernel: Kernel, spec: Spec, operands: Arrays, results: Types, s
     summed = {name for name, result in results.items() if not set(cut) <= set(work.axes_of(name, result))}
     dtypes = {name: accumulation_dtype(r) if name in summed else r.dtype for name, r in results.items()}
 
-    def add_slab(totals: Arrays, start: tuple, shape: Ints) -> Arrays:
+    def add_slab(operands: Arrays, totals: Arrays, start: tuple, shape: Ints) -> Arrays:
         parts = {name: lax.dynamic_slice(a, *work.window(name, a, start, shape)) for name, a in operands.items()}
         if cut[-1] >= len(batch):
             parts["origin"] = jnp.stack(start[len(batch) :]).astype(jnp.int32)
-        windows = {name: work.window(name, result, start, shape) for name, result in results.items()}
+        windows = {name: work.window(name, total, start, shape) for name, total in totals.items()}
         types = {name: ShapeDtypeStruct(sizes, dtypes[name]) for name, (_, sizes) in windows.items()}
         if "origin" in parts and "x" in results:
             parts["x_so_far"] = lax.dynamic_slice(totals["x"], *windows["x"])
@@ -66,22 +66,43 @@ def run_in_slabs(kernel: Kernel, spec: Spec, operands: Arrays, results: Types, s
             updated[name] = lax.dynamic_update_slice(totals[name], value, corner)
         return updated
 
-    def loop(totals: Arrays, first: int, count: int, size: int) -> Arrays:
+    def loop(operands: Arrays, totals: Arrays, image: tuple, first: int, count: int, size: int) -> Arrays:
         """Over `count` slabs of `size` along the last axis that is cut, for every index of the axes before it."""
         axis = cut[-1]
-        grid, shape = (*work.shape[:axis], count), (*slab[:axis], size, *slab[axis + 1 :])
+        grid, shape = (*work.shape[len(image) : axis], count), (*slab[:axis], size, *slab[axis + 1 :])
 
         def step(index: Array, totals: Arrays) -> Arrays:
             *outer, inner = jnp.unravel_index(index, grid)
-            return add_slab(totals, (*outer, first + inner * size, *[index * 0] * (len(shape) - len(grid))), shape)
+            start = (*image, *outer, first + inner * size, *[index * 0] * (len(shape) - axis - 1))
+            return add_slab(operands, totals, start, shape)
 
         return lax.fori_loop(0, math.prod(grid), step, totals)
 
-    totals: Arrays = {name: jnp.zeros(result.shape, dtypes[name]) for name, result in results.items()}
-    count, left_over = divmod(work.shape[cut[-1]], slab[cut[-1]])
-    totals = loop(totals, 0, count, slab[cut[-1]])
-    # Padding or overlapping the last slab would multiply by zeros, and so turn an inf into NaN.
-    return loop(totals, count * slab[cut[-1]], 1, left_over) if left_over else totals
+    def add_slabs(operands: Arrays, totals: Arrays, image: tuple = ()) -> Arrays:
+        """Those of one image, or of all."""
+        count, left_over = divmod(work.shape[cut[-1]], slab[cut[-1]])
+        totals = loop(operands, totals, image, 0, count, slab[cut[-1]])
+        # Padding or overlapping the last slab would multiply by zeros, and so turn an inf into NaN.
+        return loop(operands, totals, image, count * slab[cut[-1]], 1, left_over) if left_over else totals
+
+    def add_image(index: Array, totals: Arrays) -> Arrays:
+        """Slices are copies, so x and its gradient are sliced here rather than once for each slab."""
+        image = jnp.unravel_index(index, batch)
+
+        def of_image(arrays: Arrays) -> dict[str, Array]:
+            whole = {name: a for name, a in arrays.items() if name not in _PER_PIXEL}
+            return {**arrays, **{n: lax.dynamic_slice(a, *work.window(n, a, image, slab)) for n, a in whole.items()}}
+
+        updated = dict(add_slabs(of_image(operands), of_image(totals), image))
+        for name, total in totals.items():
+            if name not in _PER_PIXEL:
+                updated[name] = lax.dynamic_update_slice(total, updated[name], work.window(name, total, image, slab)[0])
+        return updated
+
+    totals = {name: jnp.zeros(result.shape, dtypes[name]) for name, result in results.items()}
+    if cut[0] < len(batch) <= cut[-1]:
+        return lax.fori_loop(0, math.prod(batch), add_image, totals)
+    return add_slabs(operands, totals)
 
 
 class _Work(NamedTuple):

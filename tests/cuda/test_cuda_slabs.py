@@ -45,6 +45,32 @@ def test_slabs_give_the_whole_result(set_budget, name):
     check(case)
 
 
+def test_an_image_is_copied_once_however_many_slabs_it_has(set_budget):
+    set_budget(4_000)
+    x, cotangent = np.ones((3, 40, 2), np.float32), np.ones((3, 40, 1), np.float32)
+    spec, results = Spec(Geometry.window((40,), 1)), {"x": ShapeDtypeStruct(x.shape, x.dtype)}
+
+    def kernel(operands, results, shards):
+        return {"x": operands["x_so_far"] + operands["x"] * operands["cotangent"].sum()}
+
+    def gradient(operands):
+        return slabs.run_in_slabs(kernel, spec, operands, results, (), slabs.Cost(0, per_pixel=1000))["x"]
+
+    def copies(jaxpr):
+        """How often one image is sliced out of the batch."""
+        count = 0
+        for equation in jaxpr.eqns:
+            if equation.primitive.name == "scan":
+                count += equation.params["length"] * copies(equation.params["jaxpr"].jaxpr)
+            elif equation.primitive.name == "dynamic_slice":
+                count += equation.invars[0].aval.shape == x.shape
+        return count
+
+    operands = {"x": x, "cotangent": cotangent}
+    assert copies(jax.make_jaxpr(gradient)(operands).jaxpr) == 2 * len(x)  # x and its gradient.
+    assert_close(gradient(operands), 40 * x)
+
+
 def test_no_loop_when_everything_fits():
     assert "stablehlo.while" not in lowered(op.conv(reproducible=True)).as_text()
 
