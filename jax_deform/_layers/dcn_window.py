@@ -57,12 +57,14 @@ class DCNWindow(Definition):
         """`offset` is (*batch, Ho, Wo, G, 2P) and `weights` (*batch, Ho, Wo, G, P)."""
         check_divides("groups", self.groups, x.shape[-1], "the channels")
         offset = widen(offset).reshape(*offset.shape[:-1], self.num_points, 2)
-        offset = self.offset_scale * self._to_taps(jnp.flip(offset, -1))
+        scale = jnp.asarray(self.offset_scale, offset.dtype)  # It may be traced.
         taps = np.indices(self.kernel_size).reshape(2, -1).T * kernel_dilation
-        stretch = (self.offset_scale - 1) * (taps - taps[-1] // 2)
+        stretch = (scale - 1) * jnp.asarray(taps - taps[-1] // 2, offset.dtype)
         if self.remove_center:
-            stretch[len(taps) // 2] = _OUTSIDE  # A zero weight alone would let a NaN through.
-        offset = offset + jnp.broadcast_to(jnp.asarray(stretch, offset.dtype), offset.shape)
+            is_center = np.arange(len(taps))[:, None] == len(taps) // 2
+            stretch = jnp.where(is_center, _OUTSIDE, stretch)  # A zero weight alone would let a NaN through.
+        offset = scale * self._to_taps(jnp.flip(offset, -1))
+        offset = offset + jnp.broadcast_to(stretch, offset.shape)
         weights = self._to_taps(weights[..., None])[..., 0]
         return deform_aggregate(
             x, offset, weights, self.kernel_size, kernel_dilation=kernel_dilation, **window, **self.operator_keywords

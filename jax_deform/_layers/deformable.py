@@ -46,7 +46,7 @@ class DeformConv(Convolution):
         self.predict_offsets = flag("predict_offsets", self.predict_offsets)
         if self.max_offset is not None:
             self.max_offset = real_number("max_offset", self.max_offset)
-            if self.max_offset <= 0:
+            if isinstance(self.max_offset, float) and self.max_offset <= 0:  # It may be traced.
                 raise ValueError(f"max_offset must be positive or None, got {self.max_offset}")
         if not callable(self.mask_activation):
             raise TypeError(f"mask_activation must be a function such as jax.nn.sigmoid, got {self.mask_activation!r}")
@@ -56,8 +56,10 @@ class DeformConv(Convolution):
             self.causal_axes = (0,)
         names = boundaries(self.boundary, self.rank)
         self.boundary = names[0] if len(set(names)) == 1 else names
-        if self.padding == "CIRCULAR" and "edge" in names:
-            raise ValueError(f"boundary must be left out with 'CIRCULAR' padding, which wraps, got {self.boundary!r}")
+        if self.padding == "CIRCULAR" and self.boundary not in ("zeros", "wrap"):
+            raise ValueError(
+                f"boundary must be left out with 'CIRCULAR' padding, which wraps every axis, got {self.boundary!r}"
+            )
         if any(names[axis] == "wrap" for axis in self.causal_axes):
             raise ValueError("boundary must be 'zeros' or 'edge' on a causal axis, got 'wrap', which reads the future")
 
@@ -108,7 +110,9 @@ class DeformConv(Convolution):
     def _checked_guide(self, guide: Any, x: jax.Array) -> jax.Array:
         guide = as_image("guide", guide, self.rank)
         space = slice(-self.rank - 1, -1)
-        if guide.ndim != x.ndim or guide.shape[space] != x.shape[space]:
+        batches = zip(guide.shape[: space.start], x.shape, strict=False)
+        broadcasts = all(1 in sizes or sizes[0] == sizes[1] for sizes in batches)
+        if guide.ndim != x.ndim or guide.shape[space] != x.shape[space] or not broadcasts:
             raise ValueError(f"guide must have the batch and spatial axes of x, {x.shape[:-1]}, got {guide.shape[:-1]}")
         return guide
 
@@ -118,7 +122,8 @@ class DeformConv(Convolution):
         taps = (*offset.shape[:-1], self.offset_groups, math.prod(self.kernel_size))
         offset = offset.reshape(*taps, self.rank)
         if self.max_offset is not None:
-            offset = self.max_offset * jnp.tanh(offset / self.max_offset)
+            bound = jnp.asarray(self.max_offset, offset.dtype)
+            offset = bound * jnp.tanh(offset / bound)
         return offset, self.mask_activation(logits.reshape(taps)) if self.modulated else None
 
     def _clamp_to_past(self, offset: jax.Array) -> jax.Array:

@@ -23,6 +23,8 @@ class DeformConvTranspose(DeformConv):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.causal_axes:
+            raise ValueError("padding must be 'SAME', 'VALID' or pairs on a transposed layer, got hk.pad.causal")
         # Offsets move where outputs are written, so their groups divide those.
         check_divides("offset_groups", self.offset_groups, self.out_features, "the output features")
         self.outputs_first = self.outputs_first or self.transpose_kernel

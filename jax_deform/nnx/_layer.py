@@ -1,5 +1,6 @@
 """Ties a framework-free definition to an NNX module."""
 
+from dataclasses import fields
 from typing import Any, ClassVar
 
 import jax
@@ -21,6 +22,9 @@ class Layer(nnx.Module):
 
     def _keep_options(self, arguments: dict[str, Any]) -> None:
         """Checks the constructor's `arguments`, and keeps them in the hashable form that NNX needs."""
+        for field in fields(self._definition_class):
+            if isinstance(arguments.get(field.name), nnx.Variable):  # It would become a constant and never be trained.
+                raise TypeError(f"{field.name} must be a plain value, as options are not trained, got an nnx.Variable")
         definition = self._definition_class.from_options(arguments | {"rank": self._rank})
         for name, value in vars(definition).items():
             if name in arguments:

@@ -61,8 +61,8 @@ def test_dcnv3_and_dcnv4(size, output, options):
 def test_a_removed_centre_is_not_read():
     x = np.ones((3, 3, 1), np.float32)
     x[1, 1] = np.nan
-    y = jit(lambda x: compat.dcnv3(x, np.zeros((1, 1, 16)), np.ones((1, 1, 8)), 3, groups=1, remove_center=True))(x)
-    assert y.item() == 8
+    aggregate = jit(partial(compat.dcnv3, kernel_size=3, groups=1, remove_center=True))
+    assert aggregate(x, np.zeros((1, 1, 16)), np.ones((1, 1, 8)), offset_scale=1.0).item() == 8  # A traced scale.
 
 
 _X, _WEIGHT, _OFFSET = np.zeros((2, 4, 5, 5)), np.zeros((6, 4, 3, 3)), np.zeros((2, 18, 3, 3))

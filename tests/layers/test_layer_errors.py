@@ -35,6 +35,7 @@ def _refuses(layer, framework, message, error=ValueError):
         ("DeformConv2D", {"max_offset": 0}, "max_offset must be positive"),
         ("DeformConv2D", {"boundary": "mirror"}, "boundary must be one of"),
         ("DeformConv2D", {"boundary": "edge", "padding": "CIRCULAR"}, "boundary .* 'CIRCULAR'"),
+        ("DeformConv2D", {"boundary": ("zeros", "wrap"), "padding": "CIRCULAR"}, "wraps every axis"),
         ("DeformConv2D", {"mask": np.ones((3, 2))}, r"mask must have the kernel's shape, \(3, 2, 2, 6\), got \(3, 2\)"),
         ("DeformConv2D", {"implementation": "cuda"}, "implementation must be one of"),
         ("DeformConv1D", {"boundary": "wrap", "padding": "CAUSAL"}, "boundary .* reads the future"),
@@ -75,6 +76,7 @@ def test_flax_option_that_cannot_be_honoured(options, framework):
     [
         ("DeformConv1D", {"data_format": "WCN"}, "data_format must be .* got 'WCN'"),
         ("DeformConv1D", {"padding": hk.pad.causal, "boundary": "wrap"}, "reads the future"),
+        ("DeformConvTranspose1D", {"padding": hk.pad.causal}, "transposed layer, got hk.pad.causal"),
         ("DeformConvTranspose1D", {"output_shape": 20}, r"output_shape \(20,\) does not fit"),
         ("DeformConvTranspose1D", {"output_shape": 14, "padding": [(1, 1)]}, "padding must be 'SAME' or 'VALID'"),
     ],
@@ -91,6 +93,7 @@ def test_bad_haiku_option(name, options, message):
         ({}, {"offset": _OFFSET, "guide": np.zeros((2, 7, 4))}, "guide and offset were both given"),
         ({}, {"guide": np.zeros((2, 8, 4))}, r"guide must have .* \(2, 7\), got \(2, 8\)"),
         ({}, {"guide": np.zeros((7, 4))}, "guide must have the batch and spatial axes of x"),
+        ({}, {"guide": np.zeros((3, 7, 4))}, r"guide must have .* \(2, 7\), got \(3, 7\)"),
         ({}, {"offset": _OFFSET[0]}, r"offset must have shape"),
         ({"padding": "CAUSAL"}, {"offset": _OFFSET[..., 0]}, r"offset must have shape"),
         ({"predict_offsets": False}, {}, "offset is missing"),
@@ -132,6 +135,14 @@ def test_nnx_layers_check_their_input_width(name):
     first, *others = layer.inputs
     with pytest.raises(ValueError, match=f"must end in the {first.shape[-1]} channels that the layer was built for"):
         jax.eval_shape(lambda: layer.call(layer.nnx(), first[..., 1:], *others))
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [("DepthDeformConv2D", "alpha"), ("DeformConv1D", "max_offset"), ("DCNv4", "offset_scale")],
+)
+def test_an_nnx_parameter_is_not_frozen_into_an_option(name, option):
+    _refuses(LAYERS[name].but(**{option: nnx.Param(1.0)}), "nnx", f"{option} must be a plain value", TypeError)
 
 
 @pytest.mark.parametrize("guide", [None, np.zeros((7, 5))])

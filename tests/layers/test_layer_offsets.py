@@ -119,3 +119,17 @@ def test_haikus_causal_padding_clamps_only_its_own_axis():
         return layer.offsets(np.zeros((3, 3, 1)), offset=np.full((1, 1, 1, 4, 2), 5))[0]
 
     assert hk.transform(offsets).apply({}, None).reshape(4, 2).tolist() == [[1, 5], [1, 5], [0, 5], [0, 5]]
+
+
+@pytest.mark.parametrize(
+    ("layer", "option"),
+    [(_LAYER, "max_offset"), (LAYERS["DCNv4"].but(remove_center=True), "offset_scale")],
+    ids=["max_offset", "offset_scale"],
+)
+def test_a_scale_may_be_traced(layer, option):
+    parameters = layer.random_parameters()
+
+    def results(traced):
+        return [layer.but(**{option: value}).apply("linen", parameters) for value in (traced, 0.5)]
+
+    assert_close(*jit(results)(0.5))
