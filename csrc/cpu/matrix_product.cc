@@ -29,7 +29,8 @@ class MatrixProduct final : public Product<T> {
         strips_(groups_ == 1 ? 1 : sizes.taps),
         strip_length_(groups_ == 1 ? sizes.column_size() : channels_ / groups_),
         depth_(EvenShare(strip_length_, routines.panel_depth)),
-        strips_per_block_(std::max(1, routines.panel_depth / strip_length_)) {}
+        strips_per_block_(std::max(1, routines.panel_depth / strip_length_)),
+        large_(packed_kernel_size() * sizeof(T) > (512 << 10)) {}
 
   int64_t packed_kernel_size() const override {
     return int64_t{groups_} * strips_ * std::max(strip_length_ * padded_outputs_, Padded(strip_length_) * outputs_);
@@ -60,18 +61,11 @@ class MatrixProduct final : public Product<T> {
           const int depth = std::min(depth_, strip_length_ - first);
           const Strided<const T> a{columns.data + Column(group, strip) + first, columns.stride, 1};
           ForEachPanel(0, outputs_, [&](int output, int width) {
-            routines_.multiply_panel({a,
-                                      kernel,
-                                      y.data + group * outputs_ + output,
-                                      y.stride,
-                                      rows,
-                                      width,
-                                      depth,
-                                      strip > 0 || first > 0,
-                                      {},
-                                      segments,
+            const Index size = segments * depth * Padded(width);
+            routines_.multiply_panel({a, kernel, y.data + group * outputs_ + output, y.stride, rows, width, depth,
+                                      strip > 0 || first > 0, NextPanel(kernel + size, size, rows), segments,
                                       channels_});
-            kernel += segments * depth * Padded(width);
+            kernel += size;
           });
         }
       }
@@ -98,9 +92,12 @@ class MatrixProduct final : public Product<T> {
             const int depth = std::min(most, outputs_ - output);
             const Strided<const T> a{dy.plain[first_row] + group * outputs_ + output, dy.plain.stride, 1};
             T* c = dcolumns[first_row] + Column(group, strip) + row;
-            const Prefetch next_panel{c + width, dcolumns.stride * Index{sizeof(T)}, 1, rows};
-            routines_.multiply_panel({a, kernel, c, dcolumns.stride, rows, width, depth, output > 0, next_panel});
-            kernel += depth * Padded(width);
+            const Index size = depth * Padded(width);
+            const Prefetch next_columns{c + width, dcolumns.stride * Index{sizeof(T)}, 1, rows, true};
+            const Prefetch later =
+                large_ && outputs_ > kGradientDepth ? NextPanel(kernel + size, size, rows) : next_columns;
+            routines_.multiply_panel({a, kernel, c, dcolumns.stride, rows, width, depth, output > 0, later});
+            kernel += size;
           }
         });
       }
@@ -119,7 +116,7 @@ class MatrixProduct final : public Product<T> {
       const auto next_line = [&] {
         if (next_rows <= 0 || fetched >= height) return Prefetch{};
         const T* line = a.data + kGradientDepth * a.step + std::exchange(fetched, fetched + kCacheLine / sizeof(T));
-        return Prefetch{line, a.step * Index{sizeof(T)}, CeilDiv(next_rows, height), next_rows};
+        return Prefetch{line, a.step * Index{sizeof(T)}, CeilDiv(next_rows, height), next_rows, true};
       };
       ForEachPanel(0, outputs_, [&](int output, int width) {
         routines_.multiply_panel({a, CotangentPanel(dy, piece.group, output) + first * Padded(width),
@@ -141,6 +138,12 @@ class MatrixProduct final : public Product<T> {
   Piece PieceOf(int task, int rows) const {
     const int per_strip = CeilDiv(strip_length_, rows), begin = task % per_strip * rows, strip = task / per_strip;
     return {strip % groups_, strip / groups_, begin, std::min(begin + rows, strip_length_)};
+  }
+
+  // A small kernel is in the L2 cache already.
+  Prefetch NextPanel(const T* panel, Index size, int rows) const {
+    const int lines = large_ ? static_cast<int>(size * sizeof(T) / kCacheLine) : 0;
+    return {panel, kCacheLine, large_ ? CeilDiv(lines, rows) : 0, lines};
   }
 
   static int EvenShare(int total, int most) { return CeilDiv(total, CeilDiv(total, most)); }
@@ -201,6 +204,7 @@ class MatrixProduct final : public Product<T> {
   const Index padded_outputs_;
   const int strips_, strip_length_;
   const int depth_, strips_per_block_;  // A block of the reduction is part of a long strip, or several short ones.
+  const bool large_;
 };
 
 }  // namespace

@@ -81,6 +81,7 @@ struct Prefetch {
   Index stride = 0;  // in bytes
   int per_row = 0;   // lines for each row of the product
   int count = 0;
+  bool write = false;
 };
 
 // c[r][j] = sum over i of a[r][i] * b[i][j], where b is a packed panel: its rows are `columns` rounded up to whole

@@ -61,7 +61,10 @@ def _workspace_bytes(spec: Spec, operands: Arrays, results: Types, shards: Ints)
     images = math.prod(batch[len(shards) :])
     images = images if isinstance(images, int) else MAX_IMAGES  # The workspace stops growing long before.
     wide = accumulation_dtype(image)
-    dx = results.get("x")
+    dx, unshared_dx_size = results.get("x"), 0
+    # A symbolic axis may turn out to be 1, and then nothing is shared along it.
+    if dx is not None and all(n == full or not isinstance(full, int) for n, full in zip(dx.shape, batch, strict=False)):
+        unshared_dx_size = math.prod(dx.shape[-2:])
     return extension.workspace_bytes(
         backward="cotangent" in operands,
         float64=wide == jnp.float64,
@@ -73,6 +76,6 @@ def _workspace_bytes(spec: Spec, operands: Arrays, results: Types, shards: Ints)
         feature_groups=spec.feature_groups if "kernel" in operands else 0,
         images=images,
         pixels=images * spec.geometry.output_pixels,
-        unshared_dx_size=math.prod(dx.shape[-2:]) if dx is not None and dx.shape[:-2] == batch else 0,
+        unshared_dx_size=unshared_dx_size,
         half_dx=dx is not None and dx.dtype != wide,
     )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import operators as op
 from support.case import Case
-from support.checks import DTYPES, assert_equal, check, forward, run
+from support.checks import DTYPES, assert_close, assert_equal, check, expectation, forward, run
 
 
 def sampler(x, positions, **options):
@@ -116,3 +116,15 @@ def test_a_tiny_negative_offset_stays_beside_its_pixel(implementation):
     """Its fraction rounds to 1."""
     x = np.float32([[1], [2], [4]])
     assert_equal(forward(pointwise("deform_conv", x, np.float32([[-1e-12]])), implementation), x)
+
+
+@pytest.mark.subset
+@pytest.mark.parametrize("wanted", [("kernel",), ("kernel", "offset")], ids="+".join)
+def test_a_pixel_that_is_never_read_does_not_reach_the_kernel_gradient(implementation, wanted):
+    case = op.conv((1,), (4, 4), window=1, strides=2)
+    x = case.arrays["x"].copy()
+    case = case.replace(offset=np.zeros_like(case.arrays["offset"]))
+    cotangent, (_, expected) = expectation(case)
+    x[:, 1, 1] = np.nan
+    _, gradients = run(case.replace(x=x), implementation, cotangent, wanted)
+    assert_close(gradients["kernel"], expected["kernel"])

@@ -89,3 +89,14 @@ def test_native_is_an_error_on_a_platform_without_kernels(build, platforms):
     case = build()
     with pytest.raises(ValueError, match="tpu"):
         round_trip(case.function("native"), case.arrays, platforms=platforms, disabled_checks=ALLOW_KERNELS)
+
+
+@exports_cpu_kernels
+def test_a_symbolic_batch_of_one_stops_sharing_the_image():
+    """The kernels then sum its gradient in the workspace, which must have room for it."""
+    case = op.sample((1,), (256, 256), 64)
+    passes, *arguments = passes_of(case, "native")
+    shapes = {name: "..." if name == "x" else "n, ..." for name in case.arrays}
+    types = export.symbolic_args_specs(arguments, [shapes, "n, ..."])
+    cotangent, expected = expectation(case)
+    assert_close(round_trip(passes, *types, disabled_checks=ALLOW_KERNELS).call(case.arrays, cotangent), expected)

@@ -24,7 +24,8 @@ JD_INLINE void MultiplyBlock(const PanelProduct<T>& p, Index first_row) {
   for (int r = 0; r < kRows; ++r) __builtin_prefetch(c + r * c_row, 1);
   const Prefetch& later = p.prefetch;
   for (Index i = first_row * later.per_row; i < (first_row + kRows) * later.per_row && i < later.count; ++i) {
-    __builtin_prefetch(static_cast<const char*>(later.first) + i * later.stride, 1, 2);
+    const char* line = static_cast<const char*>(later.first) + i * later.stride;
+    later.write ? __builtin_prefetch(line, 1, 2) : __builtin_prefetch(line, 0, 2);
   }
 
   const T* b = p.b;

@@ -183,6 +183,12 @@ void Differentiate(const Points<T>& points, Channels channels, Image image, Colu
     TakeDots<T, decltype(storage), rank, width>(Stencils<T>(points), channels, cotangent, out, dots);
   });
   WithRank(points.rank, [&](auto rank) { GradientsFromDots<T, rank>(points, dots, doffset, dmask); });
+
+  // The samples just stored include the weightless corners. That matters only if one is not finite, as dmask then
+  // shows.
+  int tainted = 0;
+  for (Index s = 0, count = out.data ? points.count : 0; s < count; ++s) tainted |= dmask[s] - dmask[s] != 0;
+  if (tainted) Sample(points, channels, image, out);
 }
 
 // One pixel's taps in one group, for `width` of its channels.
