@@ -108,7 +108,7 @@ class Attention(Case):
         return jax_deform.multi_scale_deform_attention(value, self.levels, locations, weights, **options)
 
 
-LAYERS = (
+LAYERS: tuple[Case, ...] = (
     Conv("resnet-c3", 8, 1, (100, 168), 128, 128),
     Conv("resnet-c4", 8, 1, (50, 84), 256, 256),
     Conv("resnet-c5", 8, 1, (25, 42), 512, 512),
@@ -119,7 +119,7 @@ LAYERS = (
     Conv("birefnet-7x7", 4, 1, (64, 64), 64, 256, size=7),
 )
 
-FAMILY = (
+FAMILY: tuple[Case, ...] = (
     Aggregation("aggregation", 64, 2),
     Attention("attention", 2, 1),
     Conv("depthwise", 8, 1, (56, 56), 256, 256, feature_groups=256),

@@ -46,7 +46,7 @@ def _from_torch(
         return max(itertools.accumulate(size for _, size in changes)) - sum(tensor.nbytes for tensor in kept)
 
     forward = torch.no_grad()(lambda: function(*inputs))
-    return Contender(forward, both, lambda _: on_gpu and torch.cuda.synchronize(), results, temporary_bytes)
+    return Contender(forward, both, lambda _: torch.cuda.synchronize() if on_gpu else None, results, temporary_bytes)
 
 
 def deform_conv2d(case: Conv, inputs: Sequence[np.ndarray], cotangent: np.ndarray, dtype: str) -> Contender:

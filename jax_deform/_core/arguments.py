@@ -50,7 +50,8 @@ def real_number(name: str, value: Any) -> Any:
     """A finite number as a Python float, which promotes nothing. A traced scalar is returned as it is."""
     if isinstance(value, jax.core.Tracer) and value.shape == ():
         return value
-    if np.ndim(value) != 0 or np.asarray(value).dtype.kind not in "iufV":
+    scalar = isinstance(value, int | float | np.generic | np.ndarray | jax.Array) and np.ndim(value) == 0
+    if not scalar or np.asarray(value).dtype.kind not in "iufV":
         raise TypeError(f"{name} must be a real number, got {value!r}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value!r}")

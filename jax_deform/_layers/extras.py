@@ -10,7 +10,7 @@ def require_framework(module: str, *, extra: str) -> None:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # The framework is there, but broken: its own error says more.
         raise ModuleNotFoundError(
-            f"these layers need {module}, which comes with the extra jax_deform[{extra}]: "
+            f"this module needs {module}, which comes with the extra jax_deform[{extra}]: "
             f'run pip install ".[{extra}]" in a clone of jax_deform',
             name=error.name,
         ) from error

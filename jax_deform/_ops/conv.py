@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -19,7 +20,7 @@ from jax_deform._core.arrays import (
     spatial_axes,
 )
 from jax_deform._core.geometry import Boundary, Geometry, Padding
-from jax_deform._ops.window import window_operands
+from jax_deform._ops.window import tap_positions, window_operands
 
 
 def kernel_array(value: Any, feature_group_count: Any, ranks: tuple[int, ...] = (1, 2, 3)) -> tuple[Array, int]:
@@ -140,7 +141,7 @@ def deform_conv_transpose(
     """The adjoint, in its input, of `deform_conv` on an input of spatial shape `output_shape`, plus `bias`.
 
     Each pixel of `x` is spread over the places that the same pixel of `deform_conv`'s result would have read.
-    A tap whose offset is NaN or infinite writes NaN where it would have landed without an offset.
+    A tap whose offset is NaN or infinite writes NaN to the pixel nearest its undisplaced position.
 
     Args:
         x: `(*batch, *in, C)`, where `in` is the output shape of that `deform_conv`.
@@ -166,7 +167,7 @@ def deform_conv_transpose(
             f"output_shape {output_shape} does not fit x of shape {x.shape}: with this kernel, strides, padding and"
             f" kernel_dilation, x must have the spatial shape {geometry.output_shape}"
         )
-    offset, mask = _expose_lost_taps(*window_operands(batch, geometry, features, offset, mask))
+    offset, mask = _expose_lost_taps(geometry, *window_operands(batch, geometry, features, offset, mask))
     y = operations.run(
         geometry,
         {"x": x, "offset": offset, "mask": mask, "kernel": _flat_kernel(batch, kernel)},
@@ -183,11 +184,14 @@ def deform_conv_transpose(
     return (y.astype(wide) + jnp.expand_dims(bias.astype(wide), range(y.ndim - 1))).astype(y.dtype)
 
 
-def _expose_lost_taps(offset: Array, mask: Array | None) -> tuple[Array, Array]:
+def _expose_lost_taps(geometry: Geometry, offset: Array, mask: Array | None) -> tuple[Array, Array]:
     """A tap with a non-finite offset lands nowhere, so a scatter would drop it silently. Moves its NaN to the mask."""
     finite = jnp.isfinite(offset).all(-1)
     scale = jnp.where(finite, jnp.float32(1), jnp.nan)
     if mask is not None:
         wide = accumulation_dtype(mask)
         scale = mask.astype(wide) * scale.astype(wide)
-    return jnp.where(finite[..., None], offset, 0), scale
+    undisplaced = tap_positions(geometry, jnp.zeros((1,) * (offset.ndim - 1) + (geometry.rank,), jnp.int32))
+    last = np.array(geometry.levels[0], np.int32, ndmin=offset.ndim) - 1
+    to_nearest_pixel = jnp.clip(undisplaced, 0, last) - undisplaced
+    return jnp.where(finite[..., None], offset, to_nearest_pixel.astype(offset.dtype)), scale

@@ -38,7 +38,7 @@ class _DCN(_Block):
         return self._definition().apply(self._sublayers(x.shape[-1]), x)
 
 
-class DCNv3(_DCN):
+class DCNv3(_DCN, kw_only=True):
     """`jax_deform.nnx.DCNv3` for Linen: `(*batch, H, W, C)` to `(*batch, H, W, features)`."""
 
     _definition_class = dcn.DCNv3

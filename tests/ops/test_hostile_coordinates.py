@@ -112,3 +112,12 @@ def test_every_tap_aimed_at_one_pixel(build):
     case = build((1,), (64, 64), 8)
     taps = tap_grid((64, 64), 3)[None, :, :, None]
     check(case.replace(offset=np.broadcast_to(np.float32(20.25 - taps), case.arrays["offset"].shape)))
+
+
+def test_a_transposed_tap_that_is_lost_in_the_padding_still_shows(implementation):
+    case = op.transposed((1,), groups=1)
+    offset = np.zeros_like(case.arrays["offset"])
+    offset[0, 0, 0, 0, 0, 0] = np.nan
+    lost = np.isnan(forward(case.replace(offset=offset), implementation))
+    assert lost[0, 0, 0].all()
+    assert lost.sum() == lost.shape[-1]

@@ -83,8 +83,8 @@ def deform_conv(x, offset, kernel, bias=0.0, mask=1.0, feature_group_count=1, bo
 
 
 def deform_conv_transpose(x, offset, kernel, output_shape, bias=0.0, mask=1.0, feature_group_count=1, **options):
-    def conv(image, offset, kernel, mask):
-        return deform_conv(image, offset, kernel, 0.0, mask, feature_group_count, **options)
+    def conv(image, offset, kernel, mask, **changes):
+        return deform_conv(image, offset, kernel, 0.0, mask, feature_group_count, **options | changes)
 
     def pullback(ct):
         dx, pull = conv(ct, offset, kernel, mask)
@@ -92,8 +92,11 @@ def deform_conv_transpose(x, offset, kernel, output_shape, bias=0.0, mask=1.0, f
 
     blank = np.zeros((*output_shape, kernel.shape[-2] * feature_group_count))
     y = conv(blank, offset, kernel, mask)[1](x)["x"]
-    if (lost := ~np.isfinite(offset).all(-1)).any():  # Such a tap writes NaN where it would land without an offset.
-        hits = conv(blank, np.zeros_like(offset), np.ones_like(kernel), lost * 1.0)[1](np.ones_like(x))["x"]
+    if (
+        lost := ~np.isfinite(offset).all(-1)
+    ).any():  # Such a tap writes NaN to the pixel nearest its undisplaced position.
+        _, spread = conv(blank, np.zeros_like(offset), np.ones_like(kernel), lost * 1.0, boundary="edge")
+        hits = spread(np.ones_like(x))["x"]
         y[hits > 0] = np.nan
     return y + bias, pullback
 

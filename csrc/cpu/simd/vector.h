@@ -67,7 +67,7 @@ JD_INLINE Vector<To, N> Convert(From from) {
   }
 }
 
-template <int N, class T>
+template <int N, class T, class = std::enable_if_t<std::is_arithmetic_v<T>>>
 JD_INLINE Vector<T, N> Load(const T* from) {
   Vector<T, N> vector;
   std::memcpy(&vector, from, sizeof vector);
