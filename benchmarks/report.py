@@ -55,7 +55,11 @@ def _by_contender(results: Results, names: Sequence[str], fields: Sequence[str],
         return " / ".join(f"{v / ours:.2f}" if relative else f"{v:,.1f}" for v, ours in values if v is not None)
 
     names = [name for name in names if any(cell(row, name) for row in results.values())]
-    return _table(["", *names], ([case.name, *(cell(row, name) for name in names)] for case, row in results.items()))
+    rows = [[case.name, *(cell(row, name) for name in names)] for case, row in results.items()]
+    if relative:
+        means = ([statistics.geometric_mean(_ratios(results, name, field)) for field in fields] for name in names)
+        rows.append(["geometric mean", *(" / ".join(f"{mean:.2f}" for mean in pair) for pair in means)])
+    return _table(["", *names], rows)
 
 
 def _ungrouped(case: Case) -> bool:
@@ -63,16 +67,20 @@ def _ungrouped(case: Case) -> bool:
     return isinstance(case, Conv) and case.feature_groups == 1
 
 
+def _ratios(results: Results, name: str, field: str) -> list[float]:
+    """A contender's times over ours."""
+    return [
+        getattr(row[name], field) / getattr(row[OURS], field)
+        for case, row in results.items()
+        if name in row and getattr(row[name], field) and (name != PLAIN or _ungrouped(case))
+    ]
+
+
 def _speedups(results: Results) -> str:
     rows = []
     for name in PEERS[1:]:
         for field, title in PASSES.items():
-            ratios = [
-                getattr(row[name], field) / getattr(row[OURS], field)
-                for case, row in results.items()
-                if name in row and getattr(row[name], field) and (name != PLAIN or _ungrouped(case))
-            ]
-            if ratios:
+            if ratios := _ratios(results, name, field):
                 figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
                 rows.append([f"{title}, {name}", str(len(ratios)), *(f"{value:.2f}" for value in figures)])
     return _table(["Its time over ours", "Layers", "Geometric mean", "Lowest", "Highest"], rows)

@@ -1,5 +1,7 @@
 #include "cpu/handlers.h"
 
+#include <sys/mman.h>
+
 #include "common/ffi_support.h"
 #include "cpu/instruction_set.h"
 #include "cpu/passes.h"
@@ -12,6 +14,21 @@ using Out = ffi::Result<ffi::AnyBuffer>;
 
 ThreadPool Borrow(ffi::ThreadPool& pool) {
   return {static_cast<int>(pool.num_threads()), [&](std::function<void()> work) { pool.Schedule(std::move(work)); }};
+}
+
+// From this size on, malloc maps each result afresh, and faulting it in by small pages takes a tenth of the call.
+constexpr size_t kFreshlyMappedBytes = 32 << 20, kHugePageBytes = 2 << 20;
+
+Buffer Result(const char* name, Out result) {
+#ifdef MADV_HUGEPAGE
+  if (result->size_bytes() >= kFreshlyMappedBytes) {
+    const auto start = reinterpret_cast<uintptr_t>(result->untyped_data());
+    const uintptr_t first = RoundUp<uintptr_t>(start, kHugePageBytes);
+    const size_t bytes = (start + result->size_bytes() - first) / kHugePageBytes * kHugePageBytes;
+    madvise(reinterpret_cast<void*>(first), bytes, MADV_HUGEPAGE);  // Only a hint, so a refusal is no error.
+  }
+#endif
+  return ToBuffer(name, *result);
 }
 
 Buffers Inputs(In x, In offset, In mask, In kernel, In bias) {
@@ -28,7 +45,7 @@ ffi::Error HandleForward(ffi::ThreadPool pool, ffi::Dictionary attributes, In x,
                          Out y, ffi::ResultBuffer<ffi::U8> workspace) {
   return Guarded([&] {
     Buffers buffers = Inputs(x, offset, mask, kernel, bias);
-    buffers.y = ToBuffer("y", *y);
+    buffers.y = Result("y", y);
     Forward(ForwardProblem(ToGeometry(attributes), buffers), ChosenInstructionSet(), ToWorkspace(*workspace),
             Borrow(pool));
   });
@@ -40,11 +57,11 @@ ffi::Error HandleBackward(ffi::ThreadPool pool, ffi::Dictionary attributes, In x
   return Guarded([&] {
     Buffers buffers = Inputs(x, offset, mask, kernel, bias);
     buffers.y = ToBuffer("cotangent", cotangent);
-    buffers.sampling.dx = ToBuffer("dx", *dx);
-    buffers.sampling.doffset = ToBuffer("doffset", *doffset);
-    buffers.sampling.dmask = ToBuffer("dmask", *dmask);
-    buffers.dkernel = ToBuffer("dkernel", *dkernel);
-    buffers.dbias = ToBuffer("dbias", *dbias);
+    buffers.sampling.dx = Result("dx", dx);
+    buffers.sampling.doffset = Result("doffset", doffset);
+    buffers.sampling.dmask = Result("dmask", dmask);
+    buffers.dkernel = Result("dkernel", dkernel);
+    buffers.dbias = Result("dbias", dbias);
     Backward(BackwardProblem(ToGeometry(attributes), buffers), ChosenInstructionSet(), ToWorkspace(*workspace),
              Borrow(pool));
   });
