@@ -87,7 +87,7 @@ def test_integers_are_converted_to_float(build):
 
 def test_an_integer_image_takes_the_kernels_dtype():
     case = op.conv().astype("bfloat16")
-    assert result_type(case.replace(x=case.arrays["x"].astype(np.uint8))).dtype == jnp.bfloat16
+    assert result_type(case.replace(x=np.abs(case.arrays["x"]).astype(np.uint8))).dtype == jnp.bfloat16
 
 
 def test_a_boolean_mask_selects_taps():
