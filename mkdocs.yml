@@ -26,6 +26,7 @@ nav:
       - reference/haiku.md
       - reference/compat.md
       - reference/plot.md
+  - Changelog: repository/CHANGELOG.md
   - Developers:
       - development.md
       - architecture.md

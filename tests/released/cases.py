@@ -1,4 +1,4 @@
-"""The layers whose checkpoints are stored. The stored files depend on these cases, so none may change."""
+"""The layers whose checkpoints each release stores. A released version's cases must never change."""
 
 import dataclasses
 import functools
@@ -83,14 +83,15 @@ class Case:
 
 
 _ROW, _IMAGE, _VOLUME, _BOXES = (1, 6, 2), (1, 4, 4, 4), (1, 2, 3, 3, 2), (1, 2, 4)
-# Not NumPy's, which the release leaves out of the state of an NNX layer that is built while tracing.
+# A JAX array, because 0.1.0 left a NumPy mask out of the state of an NNX layer that was built while tracing.
 _MASK = jnp.asarray(np.arange(12.0).reshape(3, 2, 2) % 3)
+_QUERY, _VALUE, _POINTS, _REGIONS = (1, 3, 4), (1, 16, 4), (1, 3, 2, 2), (1, 3, 1, 4)
 _CONV = {"features": 2, "kernel_size": 3}
 _DCN = {"features": 4, "groups": 2}
 _ATTENTION = {"features": 4, "num_heads": 2, "num_levels": 2, "num_points": 3}
 _POOLING = {"output_size": (2, 3), "hidden_features": 3, "spatial_scale": 0.5}
 
-CASES = {
+_CASES_0_1_0 = {
     "1d": Case("DeformConv1D", (_ROW,), _CONV),
     "1d causal": Case("DeformConv1D", (_ROW,), _CONV | {"padding": "CAUSAL", "kernel_dilation": 2, "max_offset": 0.5}),
     "1d guided": Case("DeformConv1D", (_ROW,), _CONV | {"padding": "CIRCULAR"}, {"guide": (1, 6, 3)}),
@@ -128,10 +129,38 @@ CASES = {
         (_IMAGE,),
         _DCN | {"kernel_size": (3, 2), "dw_kernel_size": 3, "center_feature_scale": True, "output_bias": False},
     ),
-    "attention": Case("MultiScaleDeformAttention", ((1, 3, 4), (1, 16, 4), (1, 3, 2, 2)), _ATTENTION),
-    "attention boxes": Case("MultiScaleDeformAttention", ((1, 3, 4), (1, 16, 4), (1, 3, 1, 4)), _ATTENTION),
+    "attention": Case("MultiScaleDeformAttention", (_QUERY, _VALUE, _POINTS), _ATTENTION),
+    "attention boxes": Case("MultiScaleDeformAttention", (_QUERY, _VALUE, _REGIONS), _ATTENTION),
     "psroi": Case("DeformPSRoIPool", (_IMAGE, _BOXES), _POOLING | {"group_size": 2}),
     "psroi modulated": Case("DeformPSRoIPool", (_IMAGE, _BOXES), _POOLING | {"group_size": 1, "modulated": True}),
     "roi": Case("DeformRoIAlign", (_IMAGE, _BOXES), _POOLING),
     "roi modulated": Case("DeformRoIAlign", (_IMAGE, _BOXES), _POOLING | {"modulated": True, "sampling_ratio": 1}),
 }
+
+_CASES_0_2_0 = {
+    "1d activations": Case(
+        "DeformConv1D",
+        (_ROW,),
+        _CONV | {"offset_activation": jnp.sin, "mask_activation": jax.nn.sigmoid, "boundary": "symmetric"},
+    ),
+    "1d reflected": Case("DeformConv1D", (_ROW,), _CONV | {"padding": "REFLECT", "kernel_dilation": 2}),
+    "v3 dilated": Case("DCNv3", (_IMAGE,), _DCN | {"kernel_dilation": (2, 1), "offset_scale": 0.5}),
+    "v4 unprojected": Case("DCNv4", (_IMAGE,), _DCN | {"project": False, "remove_center": True}),
+    "attention narrow": Case(
+        "MultiScaleDeformAttention",
+        (_QUERY, _VALUE, _POINTS),
+        _ATTENTION | {"value_features": 2, "method": "discrete"},
+    ),
+    "attention unprojected": Case(
+        "MultiScaleDeformAttention",
+        (_QUERY, _VALUE, _REGIONS),
+        _ATTENTION | {"project": False, "num_points": (3, 2), "offset_scale": 0.8},
+    ),
+    "psroi sparse": Case(
+        "DeformPSRoIPool", (_IMAGE, _BOXES), _POOLING | {"group_size": 1, "samples_per_bin": 2, "offset_scale": 0.3}
+    ),
+    "roi adaptive": Case("DeformRoIAlign", (_IMAGE, _BOXES), _POOLING | {"sampling_ratio": 0, "aligned": False}),
+}
+
+# By the version that stored them. A new layer or option adds a case to "unreleased", which a release then renames.
+CASES: dict[str, dict[str, Case]] = {"0.1.0": _CASES_0_1_0, "0.2.0": _CASES_0_2_0, "unreleased": {}}

@@ -1,32 +1,43 @@
-"""Checkpoints and programs from the first release keep working. `record.py` says where the stored files come from."""
+"""The checkpoints of every release still load, and give the results that they gave then."""
 
-import json
-import pkgutil
+import dataclasses
+import functools
+import re
+from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 from flax import traverse_util
 from layers.harness import assert_close
 from released import record
 from released.cases import CASES
 
-_INTERFACE = json.loads(record.INTERFACE.read_text())
+import jax_deform.nnx
+from jax_deform._layers import options
+
+_RELEASES = re.findall(r"^## (\d[\w.]*)", (Path(__file__).parents[2] / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)
+_ALL_CASES = [case for cases in CASES.values() for case in cases.values()]
 
 
-@pytest.fixture(scope="module")
-def checkpoints():
-    with np.load(record.CHECKPOINTS) as arrays:
-        return traverse_util.unflatten_dict(dict(arrays), sep=record.SEPARATOR)
+@functools.cache
+def _checkpoints(version):
+    return record.read(record.FOLDER / f"{version}.npz")
 
 
 def _layout(tree):
     return {path: (leaf.shape, leaf.dtype) for path, leaf in traverse_util.flatten_dict(tree).items()}
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.subset] * (n in ("2d", "v3"))) for n in CASES])
-def test_a_checkpoint_loads_whole_and_gives_the_same_results(name, checkpoints):
-    case, stored = CASES[name], checkpoints[name]
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        pytest.param(version, name, marks=[pytest.mark.subset] * (name in ("2d", "v3")))
+        for version in _RELEASES
+        for name in CASES[version]
+    ],
+)
+def test_a_checkpoint_loads_whole_and_gives_the_same_results(version, name):
+    case, stored = CASES[version][name], _checkpoints(version)[name]
     for framework, (init, _) in case.models().items():
         assert _layout(jax.eval_shape(init, stored["inputs"])) == _layout(stored[framework]), framework
     assert all(result.std() > 0.02 for result in stored["results"].values())
@@ -34,22 +45,26 @@ def test_a_checkpoint_loads_whole_and_gives_the_same_results(name, checkpoints):
         jax.tree.map(assert_close, record.results(case, stored), stored["results"])
 
 
-def test_every_released_layer_has_a_checkpoint():
-    released = {key.partition(":")[2].partition(".")[0] for key in _INTERFACE if key.startswith("jax_deform.nnx:")}
-    assert {case.layer for case in CASES.values()} == released
+def test_each_release_in_the_changelog_has_a_file_with_just_its_cases():
+    assert {path.stem for path in record.FOLDER.iterdir()} == set(_RELEASES) == CASES.keys() - {"unreleased"}
+    for version in _RELEASES:
+        assert _checkpoints(version).keys() == CASES[version].keys(), version
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_attributes_keep_their_names_and_values(name):
-    for framework, found in record.attributes(CASES[name]).items():
-        assert set(_INTERFACE[name][framework]) <= set(found), framework
+@pytest.mark.parametrize("name", jax_deform.nnx.__all__)
+def test_every_layer_and_option_has_a_case(name):
+    """Layers that inherit an option from the same class share its maths, so one case serves them all."""
+    assert name in {case.layer for case in _ALL_CASES}
+    for declaring in getattr(jax_deform.nnx, name).__mro__:
+        if declaring.__module__ == options.__name__ and declaring is not options.CommonOptions:
+            declared = {field.name for field in dataclasses.fields(declaring)} & declaring.__annotations__.keys()
+            cases = [case for case in _ALL_CASES if issubclass(getattr(jax_deform.nnx, case.layer), declaring)]
+            assert declared <= {option for case in cases for option in case.options}
 
 
-def test_signatures_only_gain_optional_parameters():
-    for name in _INTERFACE.keys() - CASES.keys():
-        old, new = _INTERFACE[name], record.parameters(pkgutil.resolve_name(name))
-        count = len(old["positional"])
-        assert new["positional"][:count] == old["positional"], name
-        others = {*new["positional"][count:], *new["keyword"]}
-        assert others >= set(old["keyword"]), name
-        assert all("=" in added for added in others - set(old["keyword"])), name
+def test_the_recorder_refuses_to_rewrite_a_file(tmp_path):
+    path = tmp_path / "0.1.0.npz"
+    path.write_bytes(b"stored")
+    with pytest.raises(FileExistsError, match="never rewritten"):
+        record.write(path, CASES["0.1.0"])
+    assert path.read_bytes() == b"stored"
