@@ -80,7 +80,7 @@ query: `(*batch, Q, C)`, with any position embedding already added.
 value: `(*batch, sum of H * W, C)`: the levels' pixels end to end.
 reference: `(*batch, Q, L or 1, 2 or 4)`: points (x, y) or boxes (cx, cy, w, h), where [0, 1] spans a level.
 spatial_shapes: The static `(H, W)` of each of the `L` levels.
-mask: `(*batch, sum of H * W)`, True where `value` is valid. A padding mask must be inverted.
+mask: `(*batch, sum of H * W)`: booleans or integers, True where `value` is valid. A padding mask must be inverted.
 """,
     "RoI": """
 x: `(*batch, H, W, C)`: the feature map.

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_deform._core.arguments import Ints, choice, flag, integer, is_sequence, real_number
-from jax_deform._core.arrays import Batch, accumulation_dtype, check_divides
+from jax_deform._core.arguments import Ints, choice, flag, integer, real_number
+from jax_deform._core.arrays import Batch, accumulation_dtype, check_divides, real_array
 from jax_deform._core.limits import MAX_LEVELS, check_column, check_limit
 from jax_deform._layers.arrays import as_features, check_unprojected, saturated, widen
 from jax_deform._layers.definition import Definition
@@ -25,15 +25,13 @@ class MultiScaleDeformAttention(Definition):
         self.num_levels = integer("num_levels", options.num_levels)
         check_limit("the number of levels", self.num_levels, MAX_LEVELS)
         self.level_points = point_counts("num_points", options.num_points, self.num_levels)
-        self.num_points = self.level_points if is_sequence(options.num_points) else self.level_points[0]
         self.offset_scale = real_number("offset_scale", options.offset_scale)
         self.method = choice("method", options.method, METHODS)
         self.project = flag("project", options.project)
         width = options.value_features
-        self.value_features = None if width is None else integer("value_features", width)
-        if self.value_features and not self.project:
+        self.value_width = self.features if width is None else integer("value_features", width)
+        if width and not self.project:
             raise ValueError(f"value_features must be None with project=False, which has no value_proj, got {width}")
-        self.value_width = self.value_features or self.features
         check_divides("num_heads", self.num_heads, self.value_width, "value_features" if width else "the features")
         check_column(sum(self.level_points), self.value_width)
 
@@ -50,7 +48,7 @@ class MultiScaleDeformAttention(Definition):
         return layers
 
     def _spokes(self, key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        """Each head starts out looking in a direction of its own, with its points 1, 2, ... pixels along it."""
+        """Initialises the offsets' bias: each head has its own direction, and points 1, 2, ... pixels that way."""
         angle = 2 * np.pi * np.arange(self.num_heads) / self.num_heads
         direction = np.stack([np.cos(angle), np.sin(angle)], axis=-1)
         direction /= np.abs(direction).max(axis=-1, keepdims=True)
@@ -65,10 +63,10 @@ class MultiScaleDeformAttention(Definition):
             raise ValueError(f"spatial_shapes must have num_levels = {self.num_levels} levels, got {levels}")
         pixels = sum(height * width for height, width in levels)
         batch = Batch("query", query, ["Q", "C"], allow_empty=True)
-        inner, query = with_whole_features(run), batch.array
+        run_gathered, query = with_whole_features(run), batch.array
         value = batch.operand("value", value, {"pixels of all levels": pixels, "C": None})
         if self.project:
-            value = inner("value_proj", value)
+            value = run_gathered("value_proj", value)
         else:
             check_unprojected("value", value.shape[-1], self.features)
         reference = batch.operand("reference", reference, {"Q": query.shape[-2], "L or 1": None, "2 or 4": None})
@@ -77,13 +75,14 @@ class MultiScaleDeformAttention(Definition):
                 f"reference must have shape (*batch, Q, {self.num_levels} or 1, 2 or 4), got {reference.shape}"
             )
         if mask is not None:
-            value = jnp.where(batch.operand("mask", mask, {"pixels of all levels": pixels})[..., None] != 0, value, 0)
+            is_valid = batch.operand("mask", _validity(mask), {"pixels of all levels": pixels}) != 0
+            value = jnp.where(is_valid[..., None], value, jnp.zeros((), value.dtype))
         value = value.reshape(*value.shape[:-1], self.num_heads, self.value_width // self.num_heads)
 
         points = (*query.shape[:-1], self.num_heads, sum(self.level_points))
-        weights = jax.nn.softmax(widen(inner("attention_weights", query)).reshape(points))
-        predicted = inner("sampling_offsets", query)
-        if not self.project:  # The predictor's dtype is the layer's, which `value_proj` would have given the values.
+        weights = jax.nn.softmax(widen(run_gathered("attention_weights", query)).reshape(points))
+        predicted = run_gathered("sampling_offsets", query)
+        if not self.project:  # `value_proj` would have cast the values to the layer's dtype, as `predicted` is.
             value = value.astype(predicted.dtype)
         offsets = jnp.split(predicted.reshape(*points, 2), np.cumsum(self.level_points[:-1], dtype=int), axis=-2)
         locations = [
@@ -103,7 +102,10 @@ class MultiScaleDeformAttention(Definition):
         return run("output_proj", attended) if self.project else attended
 
     def _locations(self, reference: jax.Array, offset: jax.Array, level: Ints) -> jax.Array:
-        """Of one level's points, from their offsets, (*batch, Q, M, P, 2)."""
+        """Where one level's points lie, (*batch, Q, heads, P, 2), as (x, y) with [0, 1] spanning the level.
+
+        An offset is in pixels from a reference point, or in proportion to the size of a reference box.
+        """
         dtype = accumulation_dtype(reference, offset)
         reference, offset = reference.astype(dtype), offset.astype(dtype)
         if reference.shape[-1] == 4:
@@ -112,6 +114,17 @@ class MultiScaleDeformAttention(Definition):
             shift = offset / jnp.broadcast_to(jnp.asarray(level[::-1], dtype), offset.shape)
         finite = jnp.isfinite(offset) & jnp.isfinite(reference).all(-1, keepdims=True)
         return saturated(reference[..., :2] + shift, finite)
+
+
+def _validity(mask: Any) -> jax.Array:
+    """Floats are refused: an additive mask is 0 where a pixel is valid, and a multiplicative one where it is padded."""
+    mask = real_array("mask", mask)
+    if jnp.issubdtype(mask.dtype, jnp.floating):
+        raise TypeError(
+            f"mask must be boolean or integer, True where value is valid, got {mask.dtype}: pass mask == 0 for an"
+            " additive mask, and mask != 0 for one that is 1 where valid"
+        )
+    return mask
 
 
 def queries_and_values(query: Any, value: Any, width: int | None = None) -> tuple[jax.Array, jax.Array]:

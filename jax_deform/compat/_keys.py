@@ -123,7 +123,7 @@ def _check_point_scales(definition: attention.MultiScaleDeformAttention, checkpo
             fix = f"build it with num_levels={len(points)}, num_points={points}" if points else "check the checkpoint"
             raise ValueError(
                 f"state_dict[{checkpoint.prefix + key!r}] must hold 1 / P for each point of a level of P, got {scales},"
-                f" but the layer has num_levels={definition.num_levels}, num_points={definition.num_points}: {fix}"
+                f" but the layer has num_levels={definition.num_levels}, num_points={definition.level_points}: {fix}"
             )
 
 

@@ -212,7 +212,7 @@ def test_a_narrow_value_proj_needs_value_features():
 def test_point_scales_and_projections_must_be_the_layers():
     layer, (_, state) = _MODULES["attention"][0], _state_dict("attention")
     for scales, fix in (
-        ([1 / 2] * 2 + [1 / 6] * 6, r"num_points=4: build it with num_levels=2, num_points=\(2, 6\)"),
+        ([1 / 2] * 2 + [1 / 6] * 6, r"num_points=\(4, 4\): build it with num_levels=2, num_points=\(2, 6\)"),
         (jnp.array([1 / 3] * 9, jnp.bfloat16), r"build it with num_levels=3, num_points=\(3, 3, 3\)"),
         ([0] * 8, "check the checkpoint"),
     ):

@@ -133,6 +133,12 @@ def test_complex_input_and_traced_levels(framework):
     _refuses(traced, framework, "spatial_shapes must be static", TypeError)
 
 
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("mask", [np.full((2, 18), -1e9), jax.numpy.zeros((2, 18), "bfloat16"), [[1.0] * 18] * 2])
+def test_an_attention_mask_of_floats(mask, framework):
+    _refuses(_ATTENTION.but(*_ATTENTION.inputs, mask), framework, "mask must be boolean .* mask == 0", TypeError)
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_nnx_layers_check_their_input_width(name):
     layer = LAYERS[name]
