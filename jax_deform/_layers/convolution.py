@@ -47,14 +47,13 @@ class Convolution(Definition):
         self.kernel_size = per_axis("kernel_size", conv.kernel_size, self.rank)
         self.strides = self._steps("strides", conv.strides)
         self.kernel_dilation = self._steps("kernel_dilation", conv.kernel_dilation)
-        self.input_dilation = self._steps("input_dilation", conv.input_dilation)
         self.padding = self._checked_padding(conv.padding)
         self.feature_group_count = integer("feature_group_count", conv.feature_group_count)
         self.use_bias = bool(conv.use_bias)
         self.preferred_element_type = conv.preferred_element_type
         check_divides("feature_group_count", self.feature_group_count, self.out_features, "the output features")
-        if set(self.input_dilation) != {1}:
-            raise ValueError(f"input_dilation must be 1, got {self.input_dilation}: a transposed layer upsamples")
+        if set(self._steps("input_dilation", conv.input_dilation)) != {1}:
+            raise ValueError(f"input_dilation must be 1, got {conv.input_dilation}: a transposed layer upsamples")
 
     def _steps(self, name: str, value: IntOrInts | None) -> Ints:
         return per_axis(name, 1 if value is None else value, self.rank)

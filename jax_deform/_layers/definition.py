@@ -15,7 +15,7 @@ class OperatorKeywords(TypedDict):
 
 
 class Definition:
-    """A layer's maths, without its parameters. Building one checks the options and brings them to a hashable form."""
+    """A layer's maths, without its parameters. Building a definition checks the layer's options."""
 
     def __init__(self, options: CommonOptions, precision: lax.PrecisionLike) -> None:
         self.implementation = checked_implementation(options.implementation)

@@ -4,7 +4,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import flag, real_number
-from jax_deform._core.geometry import Boundary, boundaries
+from jax_deform._core.geometry import boundaries
 from jax_deform._layers.convolution import ConvArguments
 from jax_deform._layers.options import DeformOptions, DepthOptions
 from jax_deform._layers.predicting import OffsetAndMask, PredictingConvolution
@@ -18,14 +18,14 @@ class DeformConv(PredictingConvolution):
 
     def __init__(self, options: DeformOptions, conv: ConvArguments) -> None:
         super().__init__(options, conv)
-        self.boundary = checked_boundary(options.boundary, self.rank)
-        if (implied := PADDING_BOUNDARIES.get(self.padding)) and self.boundary not in ("zeros", implied):
+        self.boundary = boundaries(options.boundary, self.rank)
+        if (implied := PADDING_BOUNDARIES.get(self.padding)) and set(self.boundary) not in ({"zeros"}, {implied}):
             raise ValueError(
                 f"boundary must be left out with {self.padding!r} padding, which {implied}s every axis, got"
-                f" {self.boundary!r}"
+                f" {options.boundary!r}"
             )
         for axis in self.causal_axes:
-            if (name := boundaries(self.boundary, self.rank)[axis]) not in ("zeros", "edge"):
+            if (name := self.boundary[axis]) not in ("zeros", "edge"):
                 raise ValueError(
                     f"boundary must be 'zeros' or 'edge' on a causal axis, got {name!r}, which reads the future"
                 )
@@ -78,9 +78,3 @@ class DepthDeformConv(PredictingConvolution):
             **self.operator_keywords,
         )
         return self._result(y, bias)
-
-
-def checked_boundary(boundary: Boundary, rank: int) -> str | tuple[str, ...]:
-    """One name if it is every axis's, and otherwise one for each."""
-    names = boundaries(boundary, rank)
-    return names[0] if len(set(names)) == 1 else names

@@ -2,7 +2,7 @@
 
 A layer of any framework is a dataclass that inherits one of these classes, and so has its fields as constructor
 arguments and attributes. To add an option, add a field, describe it under "Args:", and check it in the constructor of
-the layer's `Definition` under the same name. These classes have no methods, as those would become the layers'.
+the layer's `Definition`. These classes have no methods, because every layer would inherit them.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""The plain convolutions inside layers, as functions for the `conv_general_dilated` hook of Flax's `Conv`."""
+"""Chooses what runs the plain convolutions inside layers: predictors and depthwise convolutions.
+
+A hook is a function that Flax's `Conv` calls in place of `lax.conv_general_dilated`. The Haiku layers call one too.
+"""
 
 import functools
 import math
@@ -8,34 +11,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from jax_deform._core.arguments import Ints
-from jax_deform._core.arrays import FLOAT_DTYPES, whole_examples
+from jax_deform._core.arrays import FLOAT_DTYPES
 from jax_deform._core.compilation import one_program
 from jax_deform._core.limits import MAX_COLUMN
 from jax_deform._layers.definition import Definition
 from jax_deform._layers.sublayers import Padding
+from jax_deform._layers.xla_conv import xla_conv
 from jax_deform._ops.conv import deform_conv
 
 ConvHook = Callable[..., jax.Array]
 
 
-def whole_kernel(kernel: jax.Array, x: jax.Array) -> jax.Array:
-    """On an explicit mesh, XLA's convolution and its gradient need the kernel replicated on the mesh of `x`."""
-    sharding = jax.typeof(x).sharding
-    if any(sharding.spec):
-        return jax.sharding.reshard(kernel, sharding.update(spec=PartitionSpec()))
-    return whole_examples(kernel, 0)
-
-
-def xla_conv(x: jax.Array, kernel: jax.Array, *window: Any, **keywords: Any) -> jax.Array:
-    """`lax.conv_general_dilated` with a kernel that is sharded in any way."""
-    return lax.conv_general_dilated(x, whole_kernel(kernel, x), *window, **keywords)
-
-
 def fastest_conv(definition: Definition) -> ConvHook:
-    """For a layer's own call, which already depends on the native kernels unless it asks for "xla"."""
+    """The hook for a layer's own call. `offsets()` uses `xla_conv` instead, so as to export without a custom call."""
     return xla_conv if definition.implementation == "xla" else _native_if_possible
 
 
@@ -52,7 +42,7 @@ def _native_if_possible(
     precision: lax.PrecisionLike,
     **others: Any,
 ) -> jax.Array:
-    """The user may have changed the sublayer to something that only XLA's convolution does."""
+    """Falls back on XLA for what `deform_conv` cannot do, such as an input dilation that a user set on a sublayer."""
     convolve: ConvHook = _by_platform
     if (
         set(lhs_dilation) != {1}
@@ -86,10 +76,10 @@ def _by_platform(
     feature_group_count: int,
     precision: lax.PrecisionLike,
 ) -> jax.Array:
-    """The CPU kernels beat XLA's convolution there. Everywhere else the program holds XLA's alone."""
+    """The native kernels on the CPU, where they are faster, and XLA's convolution on every other platform."""
 
     def native(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        # The kernels take one zero offset that every pixel shares as a plain convolution, and do not interpolate.
+        # Given one all-zero offset that every pixel shares, the kernels skip interpolation and convolve plainly.
         offset = jnp.zeros((1,) * x.ndim + (math.prod(kernel.shape[:-2]), len(strides)), jnp.float32)
         return deform_conv(
             x,

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 
 from jax_deform._core.arguments import IntOrInts, Ints, is_static, per_axis
 from jax_deform._core.arrays import check_divides
+from jax_deform._core.geometry import boundaries
 from jax_deform._layers.convolution import ConvArguments
-from jax_deform._layers.deformable import checked_boundary
 from jax_deform._layers.options import DeformOptions
 from jax_deform._layers.predicting import OffsetAndMask, PredictingConvolution
 from jax_deform._layers.sublayers import ZEROS, Conv, Padding
@@ -26,7 +26,7 @@ class DeformConvTranspose(PredictingConvolution):
         output_shape: IntOrInts | None = None,
     ) -> None:
         super().__init__(options, conv)
-        self.boundary = checked_boundary(options.boundary, self.rank)
+        self.boundary = boundaries(options.boundary, self.rank)
         self.transpose_kernel = transpose_kernel
         self.outputs_first = outputs_first or transpose_kernel
         self.output_shape = None if output_shape is None else per_axis("output_shape", output_shape, self.rank)

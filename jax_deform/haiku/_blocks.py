@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_deform._layers import attention, dcn, options, pooling
 from jax_deform._layers.arrays import as_image
 from jax_deform._layers.definition import Definition
+from jax_deform._layers.plain_conv import fastest_conv
 from jax_deform.haiku._sublayers import runner
 
 
@@ -39,7 +40,7 @@ class _DCN(_Block):
             `(*batch, H, W, features)`.
         """
         definition, x = self._definition(precision), as_image("x", x, 2)
-        return definition.apply(runner(definition, x.shape[-1]), x)
+        return definition.apply(runner(definition, x.shape[-1], fastest_conv(definition)), x)
 
 
 @dataclass(eq=False, repr=False)
@@ -135,7 +136,8 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
         """
         query, value = attention.queries_and_values(query, value)
         definition = self._definition(precision)
-        return definition.apply(runner(definition, query.shape[-1]), query, value, reference, spatial_shapes, mask)
+        run = runner(definition, query.shape[-1], fastest_conv(definition))
+        return definition.apply(run, query, value, reference, spatial_shapes, mask)
 
 
 class _RegionPooling(_Block):
@@ -150,7 +152,7 @@ class _RegionPooling(_Block):
             `(*batch, R, Ph, Pw, C)`, with `C / group_size**2` channels if the layer is position-sensitive.
         """
         definition, x = self._definition(precision), as_image("x", x, 2)
-        return definition.apply(runner(definition, x.shape[-1]), x, boxes)
+        return definition.apply(runner(definition, x.shape[-1], fastest_conv(definition)), x, boxes)
 
 
 @dataclass(eq=False, repr=False)

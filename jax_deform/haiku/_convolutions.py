@@ -16,7 +16,9 @@ from jax_deform._core.geometry import Padding
 from jax_deform._layers import convolution, deformable, options, transposed
 from jax_deform._layers.arrays import as_features, as_float, as_image, offsets_by_keyword
 from jax_deform._layers.convolution import ConvArguments
+from jax_deform._layers.plain_conv import ConvHook, fastest_conv
 from jax_deform._layers.predicting import OffsetAndMask, PredictingConvolution
+from jax_deform._layers.xla_conv import xla_conv
 from jax_deform.haiku._options import HaikuPadding, channels_first, conv_arguments, sizes
 from jax_deform.haiku._sublayers import runner
 
@@ -43,9 +45,6 @@ class _Convolution(hk.Module):
 
     _rank: ClassVar[int] = 2
 
-    output_channels: int
-    kernel_shape: IntOrInts
-    stride: IntOrInts
     w_init: hk.initializers.Initializer | None
     b_init: hk.initializers.Initializer | None
     data_format: str
@@ -53,11 +52,8 @@ class _Convolution(hk.Module):
 
     def __post_init__(self) -> None:  # type: ignore[override]
         hk.Module.__init__(self, name=self.name)
-        definition = self._definition()
+        self._definition()  # A bad option fails where it was written.
         self._channels_first = channels_first(self.data_format)
-        self.output_channels = definition.out_features
-        self.kernel_shape, self.stride = definition.kernel_size, definition.strides
-        self.b_init = self.b_init or jnp.zeros
 
     @hk.transparent
     def _definition(self, precision: lax.PrecisionLike = None) -> convolution.Convolution:
@@ -83,17 +79,19 @@ def _operands(
     """x with its channels last, the kernel and the bias."""
     x = _channels_last(layer, "x", as_float("x", x))
     shape = definition.kernel_shape(x.shape[-1])
-    w_init = layer.w_init or hk.initializers.TruncatedNormal(1 / math.sqrt(math.prod(shape) / layer.output_channels))
+    fan_in = math.prod(shape) / definition.out_features
+    w_init = layer.w_init or hk.initializers.TruncatedNormal(1 / math.sqrt(fan_in))
     kernel, bias = hk.get_parameter("w", shape, x.dtype, init=w_init), None
     if definition.use_bias:
-        bias_shape = (layer.output_channels,) + (1,) * layer._rank * layer._channels_first
-        bias = hk.get_parameter("b", bias_shape, x.dtype, init=layer.b_init).ravel()
+        bias_shape = (definition.out_features,) + (1,) * layer._rank * layer._channels_first
+        bias = hk.get_parameter("b", bias_shape, x.dtype, init=layer.b_init or jnp.zeros).ravel()
     return x, convolution.masked_kernel(kernel, layer.mask), bias
 
 
 def _offsets(
     layer: _Convolution,
     definition: PredictingConvolution,
+    convolve: ConvHook,
     x: ArrayLike,
     guide: ArrayLike | None,
     offset: ArrayLike | None,
@@ -101,7 +99,7 @@ def _offsets(
 ) -> OffsetAndMask:
     x = _channels_last(layer, "x", x)
     guide = None if guide is None else _channels_last(layer, "guide", guide)
-    return definition.offsets(runner(definition, x.shape[-1]), x, guide, offset, mask)
+    return definition.offsets(runner(definition, x.shape[-1], convolve), x, guide, offset, mask)
 
 
 @dataclass(eq=False, repr=False)
@@ -184,7 +182,7 @@ class _Deformable(options.DeformOptions, _Convolution):
             `(*batch, *out, output_channels)`.
         """
         definition = self._definition(precision)
-        offsets = _offsets(self, definition, x, guide, offset, mask)
+        offsets = _offsets(self, definition, fastest_conv(definition), x, guide, offset, mask)
         return _in_data_format(self, definition.apply(*_operands(self, definition, x), offsets))
 
     @hk.name_like("__call__")
@@ -202,7 +200,7 @@ class _Deformable(options.DeformOptions, _Convolution):
         Returns:
             The offset, `(*batch, *grid, G, K, n)`, and the mask, `(*batch, *grid, G, K)` or None.
         """
-        return _offsets(self, self._definition(precision), x, guide, offset, mask)
+        return _offsets(self, self._definition(precision), xla_conv, x, guide, offset, mask)
 
 
 class _DeformConv(_Deformable, _Conv):
@@ -396,7 +394,7 @@ class DepthDeformConv2D(options.DepthOptions, _Conv):
             `(*batch, Ho, Wo, output_channels)`.
         """
         definition = self._definition(precision)
-        offsets = _offsets(self, definition, x, guide, offset, mask)
+        offsets = _offsets(self, definition, fastest_conv(definition), x, guide, offset, mask)
         depth = _channels_last(self, "depth", depth)
         return _in_data_format(self, definition.apply(*_operands(self, definition, x), offsets, depth))
 
@@ -416,7 +414,7 @@ class DepthDeformConv2D(options.DepthOptions, _Conv):
         Returns:
             The offset, `(*batch, *grid, G, K, n)`, and the mask, `(*batch, *grid, G, K)` or None.
         """
-        return _offsets(self, self._definition(precision), x, guide, offset, mask)
+        return _offsets(self, self._definition(precision), xla_conv, x, guide, offset, mask)
 
 
 @dataclass(eq=False, repr=False)

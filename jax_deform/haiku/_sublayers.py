@@ -6,16 +6,17 @@ from typing import Any
 import haiku as hk
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_deform._layers import sublayers
 from jax_deform._layers.arrays import as_float
 from jax_deform._layers.convolution import dilated
 from jax_deform._layers.definition import Definition
-from jax_deform._layers.plain_conv import whole_kernel
+from jax_deform._layers.plain_conv import ConvHook
 from jax_deform._layers.predicting import centred_padding
 
 
-def runner(definition: Definition, in_features: int) -> sublayers.RunSublayer:
+def runner(definition: Definition, in_features: int, convolve: ConvHook) -> sublayers.RunSublayer:
     """Declares each sublayer when it is run, as a child of the module whose method is running."""
     described = definition.sublayers(in_features)
     precision: Any = definition.precision  # Haiku's type for it is narrower than JAX's.
@@ -28,7 +29,7 @@ def runner(definition: Definition, in_features: int) -> sublayers.RunSublayer:
                 linear = hk.Linear(sublayer.out_features, sublayer.use_bias, w_init, b_init, name)
                 return linear(x, precision=precision)
             case sublayers.Conv():
-                return _convolve(sublayer, name, x, precision)
+                return _Conv(sublayer, convolve, name)(x, precision=precision)
             case sublayers.LayerNorm():
                 return hk.LayerNorm(-1, create_scale=True, create_offset=True, eps=sublayer.epsilon, name=name)(x)
 
@@ -41,25 +42,39 @@ def _initializer(init: sublayers.Initializer) -> hk.initializers.Initializer:
     return lambda shape, dtype: init(hk.next_rng_key(), tuple(shape), dtype)
 
 
-def _convolve(conv: sublayers.Conv, name: str, x: jax.Array, precision: Any) -> jax.Array:
-    """`hk.ConvND` with any number of batch axes, and "CIRCULAR" or "REFLECT" padding."""
-    rank = len(conv.kernel_size)
-    batch = x.shape[: -rank - 1]
-    x, padding = x.reshape(math.prod(batch), *x.shape[len(batch) :]), conv.padding
-    if padding in sublayers.PADDING_BOUNDARIES:
-        pads = centred_padding(dilated(conv.kernel_size, conv.kernel_dilation))
-        x, padding = jnp.pad(x, [(0, 0), *pads, (0, 0)], sublayers.PADDING_BOUNDARIES[padding]), "VALID"
-    module = hk.ConvND(
-        rank,
-        conv.out_features,
-        conv.kernel_size,
-        conv.strides,
-        conv.kernel_dilation,
-        padding,
-        w_init=_initializer(conv.kernel_init),
-        feature_group_count=conv.feature_group_count,
-        name=name,
-    )
-    with hk.custom_getter(lambda next_getter, value, context: whole_kernel(next_getter(value), x)):
-        y = module(x, precision=precision)
-    return y.reshape(*batch, *y.shape[1:])
+class _Conv(hk.ConvND):
+    """`hk.ConvND` with a hook that convolves, any number of batch axes, and "CIRCULAR" or "REFLECT" padding."""
+
+    def __init__(self, conv: sublayers.Conv, convolve: ConvHook, name: str) -> None:
+        super().__init__(
+            len(conv.kernel_size),
+            conv.out_features,
+            conv.kernel_size,
+            conv.strides,
+            conv.kernel_dilation,
+            w_init=_initializer(conv.kernel_init),
+            feature_group_count=conv.feature_group_count,
+            name=name,
+        )
+        self._padding, self._convolve = conv.padding, convolve
+
+    def __call__(self, inputs: jax.Array, *, precision: lax.PrecisionLike = None) -> jax.Array:
+        batch = inputs.shape[: -self.num_spatial_dims - 1]
+        x, padding = inputs.reshape(math.prod(batch), *inputs.shape[len(batch) :]), self._padding
+        if padding in sublayers.PADDING_BOUNDARIES:
+            pads = centred_padding(dilated(self.kernel_shape, self.kernel_dilation))
+            x, padding = jnp.pad(x, [(0, 0), *pads, (0, 0)], sublayers.PADDING_BOUNDARIES[padding]), "VALID"
+        shape = (*self.kernel_shape, x.shape[-1] // self.feature_group_count, self.output_channels)
+        y = self._convolve(
+            x,
+            hk.get_parameter("w", shape, x.dtype, init=self.w_init),
+            self.stride,
+            padding,
+            lhs_dilation=self.lhs_dilation,
+            rhs_dilation=self.kernel_dilation,
+            dimension_numbers=self.dimension_numbers,
+            feature_group_count=self.feature_group_count,
+            precision=precision,
+        )
+        y += jnp.broadcast_to(hk.get_parameter("b", shape[-1:], x.dtype, init=self.b_init), y.shape)
+        return y.reshape(*batch, *y.shape[1:])

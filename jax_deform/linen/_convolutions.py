@@ -15,9 +15,10 @@ from jax_deform._core.geometry import Padding
 from jax_deform._layers import convolution, deformable, options, transposed
 from jax_deform._layers.arrays import as_image, offsets_by_keyword
 from jax_deform._layers.convolution import ConvArguments, refuse_custom_convolution
-from jax_deform._layers.plain_conv import ConvHook, fastest_conv, xla_conv
+from jax_deform._layers.plain_conv import ConvHook, fastest_conv
 from jax_deform._layers.predicting import OffsetAndMask, PredictingConvolution
 from jax_deform._layers.sublayers import LECUN_NORMAL, ZEROS, Initializer
+from jax_deform._layers.xla_conv import xla_conv
 from jax_deform.linen._layer import Layer, runner
 
 

@@ -25,7 +25,6 @@ class _Block(Layer):
     rngs: InitVar[nnx.Rngs]
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
-        self._settle()
         self._add_sublayers(rngs)
 
     def _sublayers(self) -> RunSublayer:
@@ -133,15 +132,12 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
 class _RegionPooling(_Block):
     in_features: int
 
-    def __post_init__(self, rngs: nnx.Rngs) -> None:
-        self.in_features = integer("in_features", self.in_features)
-        super().__post_init__(rngs)
-
     def _definition(self) -> pooling.RegionPooling:
         raise NotImplementedError
 
     def _input_widths(self) -> tuple[int, int]:
-        return self.in_features, self.in_features
+        width = integer("in_features", self.in_features)
+        return width, width
 
     def __call__(self, x: ArrayLike, boxes: ArrayLike) -> jax.Array:
         """Pools `x` in each box.

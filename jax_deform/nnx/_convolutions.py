@@ -17,9 +17,10 @@ from jax_deform._core.geometry import Padding
 from jax_deform._layers import convolution, deformable, options, transposed
 from jax_deform._layers.arrays import as_image, is_array, offsets_by_keyword
 from jax_deform._layers.convolution import ConvArguments, refuse_custom_convolution
-from jax_deform._layers.plain_conv import ConvHook, fastest_conv, xla_conv
+from jax_deform._layers.plain_conv import ConvHook, fastest_conv
 from jax_deform._layers.predicting import OffsetAndMask, PredictingConvolution
 from jax_deform._layers.sublayers import LECUN_NORMAL, ZEROS, Initializer
+from jax_deform._layers.xla_conv import xla_conv
 from jax_deform.nnx._layer import Layer
 
 Metadata = Mapping[str, Any]
@@ -44,17 +45,15 @@ class _Convolution(Layer):
         bias_metadata: Metadata,
     ) -> None:
         """Creates the parameters as `nnx.Conv` does, so that one seed gives both layers the same weights."""
-        self._settle()
         definition = self._definition()
-        self.in_features = integer("in_features", self.in_features)
-        self.kernel_shape = definition.kernel_shape(self.in_features)
+        kernel_shape = definition.kernel_shape(integer("in_features", self.in_features))
         if self.mask is not None:
-            self.mask = nnx.data(convolution.kernel_mask(self.mask, self.kernel_shape))
+            self.mask = nnx.data(convolution.kernel_mask(self.mask, kernel_shape))
 
         def parameter(init: Initializer, shape: tuple[int, ...], metadata: Metadata) -> nnx.Param:
             return nnx.Param(init(rngs.params(), shape, self.param_dtype), **metadata)
 
-        self.kernel = parameter(kernel_init, self.kernel_shape, kernel_metadata)
+        self.kernel = parameter(kernel_init, kernel_shape, kernel_metadata)
         bias_shape = (definition.out_features,)
         self.bias = parameter(bias_init, bias_shape, bias_metadata) if definition.use_bias else nnx.data(None)
         self._add_predictor()
@@ -181,7 +180,6 @@ class _Predicting(_Convolution):
         raise NotImplementedError
 
     def _add_predictor(self) -> None:
-        self.guide_features = self._input_widths()[1]
         # The predictor starts at zero. Keys of its own leave every later layer's weights as in the plain network.
         self._add_sublayers(nnx.Rngs(0), self.promote_dtype)
 
@@ -198,10 +196,9 @@ class _Predicting(_Convolution):
         mask: ArrayLike | None,
     ) -> OffsetAndMask:
         def predict(name: str, features: jax.Array) -> jax.Array:
-            if features.shape[-1] != self.guide_features:
+            if features.shape[-1] != (width := self._input_widths()[1]):
                 raise ValueError(
-                    f"guide, or x without one, must have guide_features = {self.guide_features} channels, got shape"
-                    f" {features.shape}"
+                    f"guide, or x without one, must have guide_features = {width} channels, got shape {features.shape}"
                 )
             return self._runner(convolve)(name, features)
 

@@ -1,11 +1,11 @@
 """Ties a framework-free definition to an NNX module."""
 
 import copy
-import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
+import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes
 from jax import lax
@@ -14,6 +14,16 @@ from jax.typing import DTypeLike
 from jax_deform._layers import sublayers
 from jax_deform._layers.definition import Definition
 from jax_deform._layers.plain_conv import ConvHook
+from jax_deform._layers.xla_conv import xla_conv
+
+
+def _static(name: str, option: Any) -> Any:
+    """NNX takes an array for state, and needs every other attribute hashable, so arrays and lists become tuples."""
+    if isinstance(option, nnx.Variable):
+        raise TypeError(f"{name} must be a plain value, as options are not trained, got an nnx.Variable")
+    if isinstance(option, np.ndarray | np.generic | jax.Array) and not isinstance(option, jax.core.Tracer):
+        option = option.tolist()
+    return tuple(_static(name, item) for item in option) if type(option) in (list, tuple) else option
 
 
 class Layer(nnx.Module):
@@ -28,28 +38,14 @@ class Layer(nnx.Module):
     else:
 
         def __setattr__(self, name: str, value: Any) -> None:
-            # NNX would take an option that is written as an array for state, before `_settle` has made it plain.
-            if name not in vars(self) and name in self._option_names():
-                vars(self)[name] = value
-            else:
-                super().__setattr__(name, value)
-
-    def _option_names(self) -> set[str]:
-        return {field.name for field in dataclasses.fields(self)}
+            is_option = name in self.__dataclass_fields__ and name != "mask"  # The weights' mask is state.
+            super().__setattr__(name, _static(name, value) if is_option else value)
 
     def _definition(self) -> Definition:
         raise NotImplementedError
 
-    def _settle(self) -> None:
-        """Checks the options, and stores them in their checked form, which is hashable as NNX needs."""
-        names, stored = self._option_names(), vars(self)
-        for name in names - {"mask"}:
-            if isinstance(stored[name], nnx.Variable):  # It would become a constant and never be trained.
-                raise TypeError(f"{name} must be a plain value, as options are not trained, got an nnx.Variable")
-        stored.update({name: value for name, value in vars(self._definition()).items() if name in names})
-
     def _input_widths(self) -> tuple[int, int]:
-        """Of what the layer and its sublayers read."""
+        """The channels of the layer's input, and those that its first sublayers read, which a guide may change."""
         raise NotImplementedError
 
     def _add_sublayers(self, rngs: nnx.Rngs, promote_dtype: Callable[..., Any] = dtypes.promote_dtype) -> None:
@@ -57,7 +53,7 @@ class Layer(nnx.Module):
             setattr(self, name, self._build(sublayer, rngs, promote_dtype))
 
     def _build(self, sublayer: sublayers.Sublayer, rngs: nnx.Rngs, promote_dtype: Callable[..., Any]) -> nnx.Module:
-        precision: Any = self.precision  # Flax's type for it is narrower than JAX's.
+        precision: Any = self._definition().precision  # Flax's type for it is narrower than JAX's.
         match sublayer:
             case sublayers.Dense():
                 return nnx.Linear(
@@ -84,6 +80,7 @@ class Layer(nnx.Module):
                     dtype=self.dtype,
                     param_dtype=self.param_dtype,
                     precision=precision,
+                    conv_general_dilated=xla_conv,  # For users who call or wrap the sublayer.
                     promote_dtype=promote_dtype,
                     rngs=rngs,
                 )
@@ -98,12 +95,12 @@ class Layer(nnx.Module):
                 )
 
     def _runner(self, convolve: ConvHook) -> sublayers.RunSublayer:
-        """Runs the sublayers as they are now. One that the user has replaced keeps its own way to convolve."""
+        """Runs the current sublayers, with `convolve` for each `nnx.Conv` that has no class or hook of the user's."""
 
         def run(name: str, x: jax.Array) -> jax.Array:
             module = getattr(self, name)
-            if type(module) is nnx.Conv and module.conv_general_dilated is lax.conv_general_dilated:
-                module = copy.copy(module)  # It shares the parameters, and leaves the sublayer itself as it is.
+            if type(module) is nnx.Conv and module.conv_general_dilated in (xla_conv, lax.conv_general_dilated):
+                module = copy.copy(module)  # Shares the parameters, and leaves the stored sublayer its own hook.
                 object.__setattr__(module, "conv_general_dilated", convolve)
             return module(x)
 

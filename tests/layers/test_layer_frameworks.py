@@ -42,19 +42,13 @@ def test_lists_and_arrays_give_the_same_nnx_layer_as_tuples():
             nnx.eval_shape(lambda: jax_deform.nnx.DeformConv2D(*arguments, **options, rngs=nnx.Rngs(0)))
         )
 
-    clean = graph(4, 6, (3, 3), (2, 1), padding=((1, 1), (0, 2)), boundary="edge", max_offset=2.0, precision="highest")
-    loose = {
-        "padding": [1, np.array([0, 2])],
-        "boundary": ["EDGE", "edge"],
-        "max_offset": np.int32(2),
-        "precision": "HIGHEST",
-    }
+    clean = graph(4, 6, 3, (2, 1), padding=(1, (0, 2)), boundary=("edge", "wrap"), max_offset=2.0)
+    loose = {"padding": [1, np.array([0, 2])], "boundary": ["edge", "wrap"], "max_offset": jnp.float32(2)}
     assert graph(np.int64(4), np.int32(6), 3, np.array([2, 1]), **loose) == clean
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_numeric_nnx_option_may_be_an_array(name):
-    """NNX keeps an option's checked form only if the layer's definition has it under the same name."""
     layer = LAYERS[name]
     clean = nnx.eval_shape(layer.nnx)
     values = {field.name: getattr(clean, field.name) for field in dataclasses.fields(clean)}
@@ -178,7 +172,7 @@ def test_an_algorithm_is_a_precision_in_every_mode(name):
             results.append((tangent, jax.vjp(apply, p)[1](y)))
         return results
 
-    text = jax.jit(derivatives).lower(parameters).as_text()
+    text = jax.jit(derivatives).trace(parameters).lower(lowering_platforms=("cpu", "tpu")).as_text()
     assert "HIGH" in text
     assert "algorithm" not in text  # Which only some platforms compile.
 

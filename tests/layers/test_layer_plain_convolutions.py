@@ -1,4 +1,4 @@
-"""On the CPU a Flax layer's own call runs its plain convolutions on the native kernels, and nothing else does."""
+"""On the CPU a layer's own call runs its plain convolutions on the native kernels, and nothing else does."""
 
 import re
 from functools import partial
@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from layers import formulas
 from layers.catalogue import LAYERS
-from layers.harness import assert_close, equations, jit, nnx_parameters, normal, random_like, two_devices
+from layers.harness import FRAMEWORKS, assert_close, equations, jit, nnx_parameters, normal, random_like, two_devices
 
 import jax_deform
 
@@ -23,7 +23,7 @@ def _program(function, *arguments, platform="cpu"):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.parametrize("framework", ["nnx", "linen"])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.parametrize("name", ["DeformConv2D", "DeformConvTranspose1D", "DepthDeformConv2D", "DCNv3", "DCNv4"])
 def test_only_the_cpu_leaves_xlas_convolution(name, framework):
     layer = LAYERS[name]
@@ -40,6 +40,7 @@ def test_only_the_cpu_leaves_xlas_convolution(name, framework):
     [
         ("nnx", "DeformConv1D", lambda module, x: module.offsets(x)),
         ("linen", "DeformConv1D", lambda module, x: module.offsets(x)),
+        ("haiku", "DeformConv1D", lambda module, x: module.offsets(x)),
         ("nnx", "DeformConv1D", lambda module, x: (module(x), module.predictor(x))[1]),
         ("nnx", "DCNv3", lambda module, x: module.dw_conv(x)),
     ],
@@ -56,14 +57,14 @@ def test_derivatives_and_vmap_agree_with_xlas_convolution(name):
     layer = LAYERS[name]
     parameters, (x,) = layer.random_parameters(), layer.inputs
 
-    def results(framework):  # Haiku's plain convolutions are always XLA's.
-        apply = partial(layer.apply, framework)
+    def results(implementation):
+        apply = partial(layer.but(implementation=implementation).apply, "nnx")
         y, pullback = jax.vjp(apply, parameters, x)
         stacked = jax.tree.map(lambda leaf: jnp.stack([leaf, -leaf]), parameters)
         tangent = jax.jvp(apply, (parameters, x), (parameters, x))[1]
         return pullback(y / 10), tangent, jax.vmap(apply)(stacked, x)
 
-    jax.tree.map(assert_close, *jit(lambda: (results("nnx"), results("haiku")))())
+    jax.tree.map(assert_close, *jit(lambda: (results(None), results("xla")))())
 
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
