@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_deform._backends import extensions, pool_by_points, slabs
-from jax_deform._backends.cuda import handlers
+from jax_deform._backends.cuda import handlers, missing
 from jax_deform._backends.cuda.products import Products
 from jax_deform._backends.slabs import Cost, Slab
 from jax_deform._core.arrays import accumulation_dtype, sum_to
@@ -21,10 +21,7 @@ problem: str | None = None
 try:
     extensions.load("_cuda", "CUDA")
 except ImportError as error:
-    problem = (
-        f"{'this build has no CUDA kernels' if isinstance(error, ModuleNotFoundError) else error}. To build them, run"
-        " `JAX_DEFORM_CUDA=PYPI pip install .` in a clone of jax_deform; that needs no CUDA toolkit"
-    )
+    problem = missing.explain(error)
 
 
 def gather(call: Call, operands: GatherOperands, y: ShapeDtypeStruct) -> Array:
