@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
@@ -10,7 +11,7 @@ from jax_deform._backends.custom_call import custom_call
 from jax_deform._backends.protocol import reads_x
 from jax_deform._core.arguments import Ints
 from jax_deform._core.arrays import accumulation_dtype, sum_to
-from jax_deform._core.call import Call, Gradients, Operands
+from jax_deform._core.call import Call, ConvOperands, Gradients, Operands
 from jax_deform._core.limits import MAX_IMAGES, MAX_PIXELS
 from jax_deform._core.regions import PoolOperands
 
@@ -26,8 +27,12 @@ makes_custom_calls = True
 problem: str | None = None
 
 
+def _inputs(operands: Operands) -> dict[str, Array | None]:
+    return dict.fromkeys(ConvOperands._fields) | operands._asdict()
+
+
 def _forward(call: Call, operands: Operands, y: ShapeDtypeStruct) -> Array:
-    inputs = Gradients.of(operands)._asdict()
+    inputs = _inputs(operands)
     (result,) = _run("jax_deform_cpu_forward", call, call.batch_shape(operands), inputs, {"y": y})
     assert result is not None
     return result
@@ -45,7 +50,7 @@ def _backward(
         return ShapeDtypeStruct(gradient.shape, accumulation_dtype(cotangent))
 
     every_pixel = batch + call.geometry.output_shape
-    inputs = Gradients.of(operands)._replace(x=operands.x if reads_x(wanted) else None)._asdict()
+    inputs = _inputs(operands) | {"x": operands.x if reads_x(wanted) else None}
     results = {
         "dx": written(wanted.x, batch),
         "doffset": written(wanted.offset, every_pixel),
@@ -69,9 +74,24 @@ def pool(call: Call, operands: PoolOperands, y: ShapeDtypeStruct) -> Array:
 def pool_gradients(
     call: Call, operands: PoolOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
 ) -> Gradients[Array]:
-    _, *written = _pool(call, operands, cotangent, None, wanted)
-    pairs = zip(written, wanted, strict=False)
-    return Gradients(*(None if array is None or goal is None else sum_to(array, goal.shape) for array, goal in pairs))
+    found, others = Gradients[Array](), wanted._replace(grid=None)
+    if others.names:
+        found = Gradients(*_pool(call, operands, cotangent, None, others)[1:])
+    if wanted.grid is not None:
+        found = found._replace(grid=_grid_gradient(call, operands, cotangent))
+    return Gradients(**{name: sum_to(getattr(found, name), getattr(wanted, name).shape) for name in wanted.names})
+
+
+def _grid_gradient(call: Call, operands: PoolOperands, cotangent: Array) -> Array:
+    """With `in_size` on an axis, the handler writes the gradient of the box's size in the place of the offset's."""
+    assert call.pooling is not None
+    pairs = zip(call.pooling.in_size, call.geometry.derivatives, strict=True)
+    call = call.with_pooling(in_size=tuple(in_size or order == 0 for in_size, order in pairs))
+    wanted = Gradients(offset=ShapeDtypeStruct(operands.offset.shape, operands.offset.dtype))
+    _, _, of_groups, _ = _pool(call, operands, cotangent, None, wanted)
+    assert of_groups is not None
+    size = of_groups.sum((-3, -2))
+    return jnp.pad(size, [(0, 0)] * (size.ndim - 1) + [(0, operands.grid.shape[-1] - 2)])
 
 
 def _pool(

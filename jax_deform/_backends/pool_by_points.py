@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_deform._backends import slabs
+from jax_deform._backends.total import Total
 from jax_deform._core.arrays import accumulation_dtype, constant, sum_to
 from jax_deform._core.call import Call, GatherOperands, Gradients
-from jax_deform._core.regions import Pooling, PoolOperands, as_points, point_geometry
+from jax_deform._core.regions import Pooling, PoolOperands, as_points, box_steps, point_geometry
 
 BUDGET_BYTES = 128 * 2**20  # For the positions and their gradients, beside what `gather` needs.
 _PART = 4  # Bins that adapt are cut into squares of this many samples a side.
@@ -33,8 +34,12 @@ def pool(gather: _Gather, call: Call, operands: PoolOperands, y: ShapeDtypeStruc
         if not _pooling(call).adaptive:
             return of_square(call, bins, None)
         slots = _Slots.of(call, bins, call.batch_shape(bins))
-        sums = jnp.zeros((*y.shape[:-2], slots.owner.shape[-1], y.shape[-1]), accumulation_dtype(y))
-        return slots.merged(slots.summed(partial(of_square, call, slots.operands(bins)), sums))
+        # `gather` rounds each square's sum to the dtype of x, where its small share of a large bin could underflow.
+        gain = jnp.clip(bins.counts.prod(-1) / _PART**2, 1, 2**30)
+        louder = slots.operands(bins._replace(mask=gain if bins.mask is None else gain * bins.mask.astype(gain.dtype)))
+        sums = Total.zeros(ShapeDtypeStruct((*y.shape[:-2], slots.owner.shape[-1], y.shape[-1]), y.dtype), math.inf)
+        means = slots.merged(slots.summed(partial(of_square, call, louder), sums, louder.counts))
+        return means / gain[..., 0].astype(means.dtype)
 
     return slabs.forward(of_slab, call, operands, y, _cost(call, operands), BUDGET_BYTES)
 
@@ -51,22 +56,23 @@ def pool_gradients(
     def of_square(call: Call, bins: PoolOperands, cotangent: Array, first: Array | None) -> Gradients[Array]:
         inner, arrays = _point_call(call, bins), {name: getattr(bins, name) for name in moving}
         points, pullback = jax.vjp(partial(_points, call, first, bins), arrays)
-        types = {
-            name: ShapeDtypeStruct(a.shape, a.dtype) for name, a in points._asdict().items() if name in wanted.names
-        }
+        names = {"offset" if name == "grid" else name for name in wanted.names}  # Both move the points.
+        types = {name: ShapeDtypeStruct(a.shape, a.dtype) for name, a in points._asdict().items() if name in names}
         cotangent = cotangent.reshape(*cotangent.shape[:-3], *inner.geometry.output_shape, cotangent.shape[-1])
         found = gather_gradients(inner, points, cotangent, Gradients(**types))
-        of_points = {name: getattr(found, name).astype(types[name].dtype) for name in moving}
+        of_points = {name: getattr(found, name).astype(types[name].dtype) for name in names - {"x"}}
         return Gradients(found.x, **pullback(jax.tree.map(jnp.zeros_like, points)._replace(**of_points))[0])
 
     def of_adaptive(call: Call, bins: PoolOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]) -> Any:
         slots = _Slots.of(call, bins, call.batch_shape(bins, cotangent))
         spread = slots.operands(bins)
         zeros = {
-            name: jnp.zeros(getattr(spread, name).shape, accumulation_dtype(getattr(spread, name)))
+            name: Total.zeros(getattr(spread, name), 2 if name == "x" else math.inf)  # Few squares read one pixel.
             for name in wanted.names
         }
-        sums = slots.summed(partial(of_square, call, spread, slots.of_owners(cotangent)), Gradients(**zeros))
+        sums = slots.summed(
+            partial(of_square, call, spread, slots.of_owners(cotangent)), Gradients(**zeros), spread.counts
+        )
         return sums._replace(**{n: sum_to(slots.merged(getattr(sums, n)), getattr(wanted, n).shape) for n in moving})
 
     def of_slab(
@@ -96,7 +102,7 @@ def _side(call: Call) -> int:
 def _cost(call: Call, bins: PoolOperands) -> slabs.Cost:
     """A point has up to three coordinates and a weight, each with a gradient. A bin that adapts has two slots."""
     points = 8 * bins.offset.shape[-3] * _side(call) ** 2
-    numbers = 2 * (points + 2 * bins.x.shape[-1]) if _pooling(call).adaptive else points
+    numbers = 2 * (points + 3 * bins.x.shape[-1]) if _pooling(call).adaptive else points
     return slabs.Cost(per_pixel=numbers * bins.offset.dtype.itemsize)
 
 
@@ -130,9 +136,10 @@ class _Slots(NamedTuple):
     def of(cls, call: Call, bins: PoolOperands, batch: tuple) -> Self:
         pooling, count = _pooling(call), bins.grid.shape[-2]
         last = constant(call.geometry.levels[0], bins.offset.dtype, bins.offset.ndim) - 1
-        first = jnp.maximum(jnp.floor((-pooling.margin - bins.offset) / bins.step), 0)
+        step = bins.size / box_steps(pooling, bins)
+        first = jnp.maximum(jnp.floor((-pooling.margin - bins.offset) / step - bins.first), 0)
         first = jnp.where(bins.counts > 1, first, 0)
-        end = jnp.where(bins.counts > 1, jnp.ceil((last + pooling.margin - bins.offset) / bins.step) + 1, 1)
+        end = jnp.where(bins.counts > 1, jnp.ceil((last + pooling.margin - bins.offset) / step - bins.first) + 1, 1)
         near = jnp.nan_to_num(jnp.minimum(end, bins.counts) - first)
         near = jnp.clip(near, 1, constant(pooling.samples, near.dtype, near.ndim))
         sides = jnp.broadcast_to(jnp.ceil(near / _PART).astype(jnp.int32)[..., 0, 0, :], (*batch, 1, count, 2))
@@ -154,17 +161,18 @@ class _Slots(NamedTuple):
     def operands(self, bins: PoolOperands) -> PoolOperands:
         return PoolOperands(bins.x, *jax.tree.map(self.of_owners, bins[1:]))
 
-    def summed(self, of_square: Callable[[Array], Any], zeros: Any) -> Any:
+    def summed(self, of_square: Callable[[Array], Any], zeros: Any, counts: Array) -> Any:
         """Adds up `of_square(its first sample's number)` over the rounds."""
 
         def add_round(number: Array, totals: Any) -> Any:
             square = jnp.stack(jnp.divmod(self.first_square + number, self.across), -1)[..., None, None, :]
             first = self.first_sample + (_PART * square).astype(self.first_sample.dtype)
             idle = (number >= self.rounds)[..., None, None, None]
-            parts = of_square(jnp.where(idle, math.inf, first))
-            return jax.tree.map(lambda total, part: total + part.astype(total.dtype), totals, parts)
+            parts = of_square(jnp.where(idle, counts, jnp.minimum(first, counts)))
+            return jax.tree.map(lambda part, total: total.with_part(part, [0] * part.ndim), parts, totals)
 
-        return lax.fori_loop(0, self.rounds.max(), add_round, zeros)
+        totals = lax.fori_loop(0, self.rounds.max(), add_round, zeros)
+        return jax.tree.map(Total.result, totals, is_leaf=lambda node: isinstance(node, Total))
 
     def merged(self, sums: Array) -> Array:
         """Each bin's total over its slots, by doubling the distance."""

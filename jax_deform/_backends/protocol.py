@@ -47,5 +47,5 @@ class Backend(Protocol):
 
 
 def reads_x(wanted: Gradients[ShapeDtypeStruct]) -> bool:
-    """Whether these gradients need more of x than its type. Otherwise the gradient of x is among them, and has that."""
-    return wanted.x is None or any(other is not None for other in (wanted.offset, wanted.mask, wanted.kernel))
+    """Whether a handler must be given x. The gradients of x and bias need only the type of x, which dx also has."""
+    return wanted.x is None or bool(set(wanted.names) - {"x", "bias"})

@@ -21,7 +21,7 @@ class Total:
     summed: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
-    def zeros(cls, result: ShapeDtypeStruct, terms: int) -> Self:
+    def zeros(cls, result: Array | ShapeDtypeStruct, terms: float) -> Self:
         """For a result each of whose elements is in this many parts."""
         value = jnp.zeros(result.shape, result.dtype if terms == 1 else accumulation_dtype(result))
         return cls(value, value if terms > _SHORT_SUM else None, terms > 1)

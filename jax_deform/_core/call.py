@@ -52,6 +52,7 @@ class Gradients(NamedTuple, Generic[T]):
     mask: T | None = None
     kernel: T | None = None
     bias: T | None = None
+    grid: T | None = None
 
     @staticmethod
     def of(operands: Operands) -> "Gradients":
@@ -75,6 +76,10 @@ class Call:
 
     def with_geometry(self, **changes: Any) -> Self:
         return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, **changes))
+
+    def with_pooling(self, **changes: Any) -> Self:
+        assert self.pooling is not None
+        return dataclasses.replace(self, pooling=dataclasses.replace(self.pooling, **changes))
 
     def batch_shape(self, operands: Operands, *others: Any) -> Ints:
         """What the batch axes of `operands`, and of any other trees of arrays or types, broadcast to."""

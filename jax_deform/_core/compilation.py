@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -15,28 +15,13 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Constant(NamedTuple):
-    """A number that the caller did not trace. It has no tangent, even where `one_program` traces it."""
-
-    value: Any
-
-
-def marked_number(name: str, value: Any) -> Any:
-    """A `Constant`, or the caller's traced scalar."""
-    number = value if isinstance(value, Constant) else real_number(name, value)
-    return Constant(number) if isinstance(number, float) else number
-
-
-def one_program(
-    arrays: Sequence[str], numbers: Sequence[str] = (), marked_numbers: Sequence[str] = ()
-) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def one_program(arrays: Sequence[str], numbers: Sequence[str] = ()) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """`jax.jit` for arguments as users write them. Those named are traced, and all others are static.
 
     Otherwise each step of an eager call would compile on its own for every new shape, and would run, and allocate,
     before a later step could refuse the call.
     """
     converters = dict.fromkeys(arrays, _array) | dict.fromkeys(numbers, real_number)
-    converters |= dict.fromkeys(marked_numbers, marked_number)
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         signature = inspect.signature(function)

@@ -10,12 +10,11 @@ from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import IntOrInts, Ints, flag, integer, per_axis, real_number
 from jax_deform._core.arrays import Batch, accumulation_dtype, check_divides, promoted
-from jax_deform._core.call import GatherOperands
-from jax_deform._core.compilation import Constant, marked_number, one_program
+from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.limits import MAX_COORDINATE, MAX_PIXELS, check_column, check_limit
-from jax_deform._core.regions import Pooling, PoolOperands, as_points, point_geometry
-from jax_deform._primitives.operations import gather, pool
+from jax_deform._core.regions import Pooling, PoolOperands
+from jax_deform._primitives.operations import pool
 
 _FARTHEST_CORNER = 2.0**60  # Outside any image, yet widths and their gradients stay finite.
 _FARTHEST_SAMPLE = 2.0**100
@@ -26,68 +25,59 @@ class _Regions(NamedTuple):
 
     start: Array
     size: Array
-    counts: Array  # Of a bin's samples.
+    counts: Array  # How many samples each bin has.
 
 
 def _boxes(batch: Batch, boxes: Any) -> Array:
     return lax.stop_gradient(batch.operand("boxes", boxes, {"R": None, "4": 4}))
 
 
+def _limited(values: Array, farthest: float, finite: Array) -> Array:
+    """`values` within ±`farthest`, and NaN where `finite` is False."""
+    number = values.dtype.type
+    return jnp.where(finite, lax.clamp(number(-farthest), values, number(farthest)), number(np.nan))
+
+
 def _corners(boxes: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
     """(y1, x1) and (y2, x2); both NaN if the box is not finite."""
     boxes = boxes.astype(dtype)
     finite = jnp.isfinite(boxes).all(-1, keepdims=True)
-    boxes = jnp.where(finite, jnp.clip(boxes, -_FARTHEST_CORNER, _FARTHEST_CORNER), jnp.nan)
+    boxes = _limited(boxes, _FARTHEST_CORNER, finite)
     return boxes[..., 1::-1], boxes[..., :1:-1]
 
 
-def _bin_geometry(batch: Batch, pooling: Pooling, regions: int, bins: Ints) -> Geometry:
-    """It checks the limits, so it comes before any array is made."""
+def _bin_geometry(batch: Batch, pooling: Pooling, regions: int) -> Geometry:
+    """Call this before making any array, because it checks the size limits."""
     height, width, channels = batch.example_shape
     check_limit("the number of pixels in x times the square of group_size", height * width * pooling.planes, MAX_PIXELS)
     check_column(1 if pooling.adaptive else math.prod(pooling.samples), channels // pooling.planes)
-    return Geometry.points([(height, width)], regions * bins[0] * bins[1], (1,))
+    return Geometry.points([(height, width)], regions * math.prod(pooling.box_bins), (1,))
 
 
 def _bins(batch: Batch, x: Array, regions: _Regions, shift: Array, planes: Array, first_step: float) -> PoolOperands:
-    """`shift` broadcasts to (*batch, R, Ph, Pw, classes, 2), in pixels, and `planes` is (Ph, Pw)."""
-    dtype, bins, rank = regions.start.dtype, planes.shape, batch.rank
+    """`shift` broadcasts to (*batch, R, Ph, Pw, classes, 2), in pixels, and `planes` is (Ph, Pw).
+
+    A bin's first sample lies `first_step` of a step inside the bin.
+    """
     start, size, counts = (array[..., None, None, None, :] for array in regions)
-    step = size / (np.array(bins, dtype, ndmin=size.ndim) * jnp.maximum(counts, 1))
-    numbers = batch.shared(jnp.moveaxis(jnp.indices(bins, dtype), 0, -1)[None, :, :, None])
-    corner = start + (numbers + first_step / jnp.maximum(counts, 1)) * size / np.array(bins, dtype, ndmin=size.ndim)
-    origin, zeros = corner + shift, jnp.zeros_like(corner)
-    grid = jnp.concatenate(
-        [zeros + step, zeros + counts, zeros[..., :1] + batch.shared(planes[None, ..., None, None])], -1
-    )
-    count, classes = math.prod(origin.shape[rank : rank + 3]), origin.shape[-2]
-    return PoolOperands(x, batch.reshape(origin, 1, count, classes, 1, 2), None, batch.reshape(grid, 1, count, 5))
+    numbers = batch.shared(jnp.moveaxis(jnp.indices(planes.shape, start.dtype), 0, -1)[None, :, :, None])
+    first = numbers * counts + first_step
+    zeros = jnp.zeros_like(first)
+    plane = zeros[..., :1] + batch.shared(planes[None, ..., None, None])
+    offset, grid = zeros + start + shift, jnp.concatenate([zeros + size, zeros + counts, first, plane], -1)
+    count, classes = math.prod(offset.shape[batch.rank : batch.rank + 3]), offset.shape[-2]
+    return PoolOperands(x, batch.reshape(offset, 1, count, classes, 1, 2), None, batch.reshape(grid, 1, count, 7))
 
 
-def _shift(regions: _Regions, offset: Array, scale: Any) -> Array:
-    """Offsets of shape (*batch, R, Ph, Pw, classes, 2) in pixels. A finite one stays finite."""
+def _scale(name: str, value: Any, dtype: jnp.dtype) -> Array:
+    return jnp.asarray(real_number(name, value)).astype(dtype)
+
+
+def _shift(regions: _Regions, offset: Array, offset_scale: Any) -> Array:
+    """Offsets of shape (*batch, R, Ph, Pw, classes, 2) in pixels. A finite offset stays finite."""
     dtype = regions.size.dtype
-    shift = jnp.asarray(scale).astype(dtype) * regions.size[..., None, None, None, :] * offset.astype(dtype)
-    return jnp.where(
-        jnp.isfinite(offset), lax.clamp(dtype.type(-_FARTHEST_SAMPLE), shift, dtype.type(_FARTHEST_SAMPLE)), jnp.nan
-    )
-
-
-def _scale(spatial_scale: Any, pooling: Pooling, dtype: jnp.dtype) -> tuple[Array, bool]:
-    """The scale, and whether it may have a tangent."""
-    scale = marked_number("spatial_scale", spatial_scale)
-    if isinstance(scale, Constant):
-        return jnp.asarray(scale.value).astype(dtype), False
-    return (lax.stop_gradient(scale) if pooling.adaptive else scale).astype(dtype), not pooling.adaptive
-
-
-def _pool(geometry: Geometry, pooling: Pooling, bins: PoolOperands, learnt_scale: bool, **options: Any) -> Array:
-    if not learnt_scale:
-        return pool(geometry, pooling, bins._replace(grid=lax.stop_gradient(bins.grid)), **options)
-    # A tangent of the scale moves each sample by an amount of its own.
-    side = pooling.samples[0]
-    points = GatherOperands(bins.x, *as_points(pooling, geometry, bins, side))
-    return gather(point_geometry(pooling, geometry, geometry.output_pixels, side), points, **options)
+    shift = _scale("offset_scale", offset_scale, dtype) * regions.size[..., None, None, None, :] * offset.astype(dtype)
+    return _limited(shift, _FARTHEST_SAMPLE, jnp.isfinite(offset))
 
 
 def _stretched(array: Array, axis: int, count: int) -> Array:
@@ -103,7 +93,7 @@ def _stretched(array: Array, axis: int, count: int) -> Array:
     return jnp.concatenate(pieces, axis)
 
 
-@one_program(arrays=("x", "boxes", "offset"), numbers=("offset_scale",), marked_numbers=("spatial_scale",))
+@one_program(arrays=("x", "boxes", "offset"), numbers=("spatial_scale", "offset_scale"))
 def deform_psroi_pool(
     x: ArrayLike,
     boxes: ArrayLike,
@@ -162,35 +152,36 @@ def deform_psroi_pool(
     check_divides(f"the number of classes in offset of shape {offset.shape}", offset.shape[-2], features, "D")
     if 0 in offset.shape[-4:-2]:
         raise ValueError(f"offset must have at least one row Qh and one column Qw, got shape {offset.shape}")
-    pooling = Pooling((samples, samples), adaptive=False, margin=0.5, mean_of_kept=True, planes=side**2)
-    geometry = _bin_geometry(batch, pooling, regions, bins)
+    pooling = Pooling(bins, (samples, samples), adaptive=False, margin=0.5, mean_of_kept=True, planes=side**2)
+    geometry = _bin_geometry(batch, pooling, regions)
     (x,) = promoted(batch.array)
 
     dtype = accumulation_dtype(x, boxes, offset)
-    scale, learnt = _scale(spatial_scale, pooling, dtype)
+    scale = _scale("spatial_scale", spatial_scale, dtype)
     low, high = (lax.round(corner, lax.RoundingMethod.AWAY_FROM_ZERO) for corner in _corners(boxes, dtype))
     start = low * scale - 0.5
-    placed = _Regions(start, jnp.maximum((high + 1) * scale - 0.5 - start, 0.1), jnp.full_like(start, samples))
+    size = jnp.maximum((high + 1) * scale - 0.5 - start, dtype.type(0.1))
+    placed = _Regions(start, size, jnp.full_like(start, samples))
     offset = _stretched(_stretched(offset.astype(dtype), -4, bins[0]), -3, bins[1])
-    shift = _shift(placed, offset, real_number("offset_scale", offset_scale))
+    shift = _shift(placed, offset, offset_scale)
 
     # Each bin's channels become one plane of a volume.
     volume = jnp.moveaxis(batch.reshape(x, height * width, features, side**2), -1, batch.rank)
     volume = batch.reshape(volume, side**2 * height * width, features)
     planes = _stretched(_stretched(lax.iota(dtype, side**2).reshape(side, side), 0, bins[0]), 1, bins[1])
     operands = _bins(batch, volume, placed, shift, jnp.broadcast_to(planes, bins), first_step=0)
-    y = _pool(geometry, pooling, operands, learnt, implementation=implementation, reproducible=reproducible)
+    y = pool(geometry, pooling, operands, implementation=implementation, reproducible=reproducible)
     return batch.reshape(y, regions, *bins, features)
 
 
 def _enough_samples(size: Array, bins: Ints) -> Array:
-    """ceil(size / bins), or 0. It is corrected because XLA divides by multiplying with a rounded reciprocal."""
+    """ceil(size / bins), or 0. `jnp.ceil` could be 1 too high, since XLA divides by a rounded reciprocal."""
     parts = np.array(bins, size.dtype, ndmin=size.ndim)
     nearest = jnp.round(size / parts)
-    return jnp.maximum(jnp.where(nearest * parts < size, nearest + 1, nearest), 0)
+    return jnp.maximum(jnp.where(nearest * parts < size, nearest + 1, nearest), size.dtype.type(0))
 
 
-@one_program(arrays=("x", "boxes", "offset"), numbers=("offset_scale",), marked_numbers=("spatial_scale",))
+@one_program(arrays=("x", "boxes", "offset"), numbers=("spatial_scale", "offset_scale"))
 def deform_roi_align(
     x: ArrayLike,
     boxes: ArrayLike,
@@ -216,7 +207,7 @@ def deform_roi_align(
         output_size: The bins of each box: an int or `(Ph, Pw)`.
         spatial_scale: Pixels of `x` per image pixel, such as 1 / 16 for a feature map of stride 16.
         sampling_ratio: Samples along each axis of a bin. 0 or -1 adapts to each box: a bin has `ceil(height / Ph)` by
-            `ceil(width / Pw)` samples, one with none is 0, and `spatial_scale` gets no gradient.
+            `ceil(width / Pw)` samples, and a bin with none is 0.
         aligned: If True, a box starts at `x1 * spatial_scale - 0.5`, since its pixel centres lie at halves. If False it
             starts at `x1 * spatial_scale`, and is at least a pixel wide and high.
         offset_scale: The share of the box's height or width by which an offset of 1 moves a bin.
@@ -244,21 +235,21 @@ def deform_roi_align(
         offset = batch.shared(jnp.zeros((1, 1, 1, 2), jnp.float32))
     offset = batch.operand("offset", offset, {"R": regions, "Ph": bins[0], "Pw": bins[1], "2": 2}, shared=3)
     height, width, channels = batch.example_shape
-    # Samples that adapt are over half a pixel apart.
+    # Adaptive samples are over half a pixel apart, which bounds how many of them can be near the image.
     most = (samples, samples) if samples > 0 else (2 * height + 6, 2 * width + 6)
     for count in most:
         check_limit("the number of samples along one axis of a bin", count, MAX_COORDINATE)
-    pooling = Pooling(most, adaptive=samples < 1, margin=1, mean_of_kept=False)
-    geometry = _bin_geometry(batch, pooling, regions, bins)
+    pooling = Pooling(bins, most, adaptive=samples < 1, margin=1, mean_of_kept=False)
+    geometry = _bin_geometry(batch, pooling, regions)
     (x,) = promoted(batch.array)
 
     dtype = accumulation_dtype(x, boxes, offset)
-    scale, learnt = _scale(spatial_scale, pooling, dtype)
+    scale = _scale("spatial_scale", spatial_scale, dtype)
     low, high = _corners(boxes, dtype)
     start, size = low * scale, (high - low) * scale
-    start, size = (start - 0.5, size) if aligned else (start, jnp.maximum(size, 1))
+    start, size = (start - 0.5, size) if aligned else (start, jnp.maximum(size, dtype.type(1)))
     placed = _Regions(start, size, _enough_samples(size, bins) if pooling.adaptive else jnp.full_like(size, samples))
-    shift = _shift(placed, offset[..., None, :], real_number("offset_scale", offset_scale))
+    shift = _shift(placed, offset[..., None, :], offset_scale)
     operands = _bins(batch, batch.reshape(x, height * width, channels), placed, shift, jnp.zeros(bins, dtype), 0.5)
-    y = _pool(geometry, pooling, operands, learnt, implementation=implementation, reproducible=reproducible)
+    y = pool(geometry, pooling, operands, implementation=implementation, reproducible=reproducible)
     return batch.reshape(y, regions, *bins, channels)

@@ -2,6 +2,7 @@
 
 An operation is linear in x, mask and kernel, so a tangent of one of those takes its place. Moving the samples along an
 axis is the same operation on the interpolation's slopes along that axis, with the motion as a factor of the mask.
+Growing a box of `pool` moves each sample by its own share of the growth, which `Pooling.in_size` supplies.
 """
 
 import dataclasses
@@ -12,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_deform._core.arrays import accumulation_dtype, sum_to
-from jax_deform._core.call import ConvOperands, Gradients, Operands
+from jax_deform._core.call import Call, ConvOperands, Gradients, Operands
+from jax_deform._core.regions import box_size
 from jax_deform._primitives.operation import Operation
 
 Forward = Callable[[Operation, Operands], Array]
@@ -33,16 +35,26 @@ def _terms(operation: Operation, operands: Operands, tangents: Gradients[Array])
     for name in ("x", "mask", "kernel"):
         if (tangent := getattr(tangents, name)) is not None:
             yield _Term(operation, operands._replace(**{name: tangent}), replaced=name)
-    if tangents.offset is None:
-        return
-    geometry, mask = operation.call.geometry, operands.mask
+    mask = operands.mask
     dtype = accumulation_dtype(operands.x, operands.offset if mask is None else mask)
-    for axis in (axis for axis, order in enumerate(geometry.derivatives) if order < geometry.degree):
-        orders = tuple(order + (other == axis) for other, order in enumerate(geometry.derivatives))
-        call = operation.call.with_geometry(derivatives=orders)
-        motion = tangents.offset[..., axis].astype(dtype)
+    for call, distance in _motions(operation.call, operands, tangents):
+        motion = distance.astype(dtype)
         moved = operands._replace(mask=motion if mask is None else mask.astype(dtype) * motion)
         yield _Term(dataclasses.replace(operation, call=call), moved, motion=motion)
+
+
+def _motions(call: Call, operands: Operands, tangents: Gradients[Array]) -> Iterator[tuple[Call, Array]]:
+    """For each way in which the samples move: the call that samples the slopes, and the distance in a mask's shape."""
+    geometry = call.geometry
+    for axis in (axis for axis, order in enumerate(geometry.derivatives) if order < geometry.degree):
+        orders = tuple(order + (other == axis) for other, order in enumerate(geometry.derivatives))
+        slopes = call.with_geometry(derivatives=orders)
+        if tangents.offset is not None:
+            yield slopes, tangents.offset[..., axis]
+        if tangents.grid is not None and call.pooling is not None:
+            in_size = tuple(flag or other == axis for other, flag in enumerate(call.pooling.in_size))
+            growth = box_size(tangents.grid)[..., axis]
+            yield slopes.with_pooling(in_size=in_size), jnp.concatenate([growth] * operands.offset.shape[-3], -2)
 
 
 def _total(parts: Sequence[Array]) -> Array:

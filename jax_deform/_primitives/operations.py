@@ -55,7 +55,7 @@ def conv_transpose(
 def pool(
     geometry: Geometry, pooling: Pooling, operands: PoolOperands, *, implementation: str | None, reproducible: bool
 ) -> Array:
-    """Each bin's mean of a grid of samples. The grid must have no tangent."""
+    """Each bin's mean of a grid of samples."""
     call = Call(geometry, reproducible=flag("reproducible", reproducible), pooling=pooling)
     return rules.apply(_Pool(call, checked_implementation(implementation)), operands)
 

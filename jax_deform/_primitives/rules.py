@@ -185,7 +185,7 @@ def _transpose_expanded(cotangents: Sequence, leaves: Sequence[Array], linear: S
 
 
 def _check_linear(of: _Pass, names: tuple[str, ...], in_cotangent: bool) -> None:
-    if "offset" in names or len(set(names) - {"bias"}) + in_cotangent > 1:
+    if {"offset", "grid"} & set(names) or len(set(names) - {"bias"}) + in_cotangent > 1:
         raise ValueError(
             f"{of.operation} is linear in one of x, kernel and the mask or weights at a time, and not in the"
             f" coordinates, so it has no transpose in {' and '.join(names)}"

@@ -15,7 +15,7 @@ BUFFERS = {
     "x": np.arange(24, dtype=np.float32).reshape(12, 2),
     "offset": np.zeros((1, 1, 1, 1, 2), np.float32),
     "mask": ABSENT,
-    "grid": np.float32([[[1, 1, 2, 2, 1]]]),
+    "grid": np.float32([[[2, 2, 2, 2, 0, 0, 1]]]),
     "cotangent": ABSENT,
     "y": np.zeros((1, 1, 2), np.float32),
     "dx": ABSENT,
@@ -23,7 +23,8 @@ BUFFERS = {
     "dmask": ABSENT,
     "workspace": np.zeros(4096, np.uint8),
 }
-ATTRIBUTES = Geometry.points([(2, 3)], 1, (1,)).attributes() | Pooling((2, 2), False, 1, False, planes=2).attributes()
+POOLING = Pooling(box_bins=(1, 1), samples=(2, 2), adaptive=False, margin=1, mean_of_kept=False, planes=2)
+ATTRIBUTES = Geometry.points([(2, 3)], 1, (1,)).attributes() | POOLING.attributes()
 
 
 def call(**changes):
@@ -38,12 +39,12 @@ def test_a_consistent_call():
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -1, 0, 1e-30, 3e9, -3e38])
-@pytest.mark.parametrize("field", range(5))
+@pytest.mark.parametrize("field", range(7))
 def test_any_grid_reads_only_the_image(field, value):
     grid = BUFFERS["grid"].copy()
     grid[..., field] = value
     y = call(grid=grid)
-    assert np.isnan(y).all() if field < 4 and not np.isfinite(value) else ((y >= 0) & (y < 24)).all()
+    assert np.isnan(y).all() if field < 6 and not np.isfinite(value) else ((y >= 0) & (y < 24)).all()
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,7 @@ def test_any_grid_reads_only_the_image(field, value):
         ({"planes": [3]}, "x must be a batch"),
         ({"planes": [0]}, "planes must be"),
         ({"samples": [2]}, "samples must be 2 numbers"),
+        ({"box_bins": [1, 0]}, "box_bins must be 2 numbers"),
         ({"grid": np.zeros((1, 1, 4), np.float32)}, "grid must be a batch"),
         ({"grid": ABSENT}, "offset and grid must both be"),
         ({"offset": np.zeros((1, 1, 3, 1, 2), np.float32)}, "groups must divide"),

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import operators as op
-from support.checks import assert_close, cpu_only
+from support.checks import TOLERANCES, assert_close, cpu_only
 
 import jax_deform
 
@@ -62,6 +62,31 @@ def test_a_pixel_that_every_box_covers():
         return jax_deform.deform_roi_align(x, jnp.tile(jnp.array([0.0, 0, 1, 1]), (3 * 2**18, 1)), output_size=1)
 
     assert_close(gradients_of_the_mean(pool, x=((1, 1, 1), TERM)), {"y": TERM, "x": 1})
+
+
+@cpu_only("a long bin takes too many launches on the twin")
+@pytest.mark.parametrize(
+    ("implementation", "size"),
+    [("native", (1, 4_000_000)), ("native", (4_000_000, 1)), ("native", (300, 700)), ("xla", (1, 100_000))],
+    ids=str,
+)
+def test_one_adaptive_bin_over_a_whole_image(implementation, size):
+    options = {"output_size": 1, "sampling_ratio": 0, "implementation": implementation}
+    y = jax_deform.deform_roi_align(jnp.full((*size, 2), TERM), [[0, 0, size[1], size[0]]], **options)
+    assert_close(y.ravel(), np.full(2, TERM))
+
+
+@cpu_only("a large bin takes too many launches on the twin")
+def test_a_large_bin_of_small_float16_values(implementation):
+    options = {"output_size": 1, "sampling_ratio": 0, "implementation": implementation}
+    x = jnp.full((200, 200, 1), 1e-4, jnp.float16)
+    assert_close(jax_deform.deform_roi_align(x, [[0, 0, 200, 200]], **options).ravel(), x[0, 0], TOLERANCES["float16"])
+
+
+@cpu_only("elsewhere, each of the 10⁸ samples is read")
+def test_very_many_samples_of_a_bin_between_two_pixels():
+    y = jax_deform.deform_roi_align(jnp.ones((2, 2, 1)), [[0.6, 0.6, 0.6, 0.6]], output_size=1, sampling_ratio=10_000)
+    assert_close(y.ravel(), np.ones(1))
 
 
 @op.native_in_subset

@@ -1,11 +1,14 @@
 """What is particular to the two RoI poolings: their boxes."""
 
+import math
+from fractions import Fraction
+
 import jax
 import numpy as np
 import pytest
 from support import operators as op
 from support.case import Case
-from support.checks import assert_close, assert_equal, check, forward, run
+from support.checks import assert_close, assert_equal, check, forward, quick_jit, random_like, run
 
 import jax_deform
 
@@ -127,14 +130,76 @@ def test_an_adaptive_box_far_larger_than_the_image_counts_all_its_samples(reach,
     assert_close(y.ravel(), np.array([6 * 7 / (2 * reach) ** 2]))
 
 
-@op.each("psroi_pool", "roi_align")
-def test_the_scales_can_be_learnt(build):
-    case = build((1,))
-    scales = {"spatial_scale": 0.77, "offset_scale": 0.13}
-    slopes = jax.jit(jax.grad(lambda scales: case.with_options(**scales).function()(case.arrays).sum()))(scales)
+@each_pooling
+def test_the_scales_can_be_learnt(build, implementation):
+    case, scales = build(), {"spatial_scale": 0.77, "offset_scale": 0.13}
+
+    def loss(scales):
+        return case.with_options(**scales).function(implementation)(case.arrays).sum()
+
+    slopes = quick_jit(jax.grad(loss))(scales)
     for name, value in scales.items():
         ahead, behind = (case.with_options(**scales | {name: value + step}).by_loops().sum() for step in (1e-7, -1e-7))
         assert_close(slopes[name], (ahead - behind) / 2e-7, 1e-4, name)
+
+
+def test_the_gradient_of_an_adaptive_scale_on_a_ramp():
+    """Each of the four bins is the x of its centre, and those are 8 * scale - 0.5 and 16 * scale - 0.5."""
+    x, options = np.indices((32, 32, 1))[1], {"output_size": 2, "sampling_ratio": 0}
+    slope = jax.grad(lambda s: jax_deform.deform_roi_align(x, [[4, 4, 20, 20]], spatial_scale=s, **options).sum())(0.9)
+    assert_close(slope, 48)
+
+
+@pytest.mark.parametrize(
+    ("build", "implementation"),
+    [(op.psroi_pool, "native"), (op.OPERATORS["adaptive"], "native"), (op.OPERATORS["adaptive"], "xla")],
+    ids=["psroi_pool", "adaptive", "adaptive-xla"],
+)
+def test_higher_derivatives_in_the_spatial_scale(build, implementation):
+    """Between the scales at which a sample crosses a pixel, the result is a quadratic in the scale."""
+    case, scales, step = build((1,)), np.float32([0.77, 1.21]), 1e-5
+    cotangent = random_like(case.by_loops(), np.float32)
+
+    def loss(scale, x):
+        y = case.with_options(spatial_scale=scale).function(implementation)(case.arrays | {"x": x})
+        return (y * cotangent).sum()
+
+    def derivatives(scale):
+        slope, x = jax.grad(loss), case.arrays["x"]
+        curvature, of_x = jax.grad(slope, (0, 1))(scale, x)
+        return jax.jacfwd(loss)(scale, x), curvature, jax.jacfwd(slope)(scale, x), of_x
+
+    def expected(scale):
+        oracles = [case.with_options(spatial_scale=float(scale) + d).analytic() for d in (-step, 0, step)]
+        behind, here, ahead = ((y * cotangent).sum() for y, _ in oracles)
+        curvature = (ahead - 2 * here + behind) / step**2
+        of_x = (oracles[2][1](cotangent)["x"] - oracles[0][1](cotangent)["x"]) / (2 * step)
+        return (ahead - behind) / (2 * step), curvature, curvature, of_x
+
+    stacked = tuple(map(np.array, zip(*map(expected, scales), strict=True)))
+    assert_close(quick_jit(jax.vmap(derivatives))(scales), stacked, 1e-4)
+
+
+@pytest.mark.parametrize("ratio", [2, 3, 0])
+def test_a_sample_on_a_pixel_has_the_right_hand_slope(ratio, implementation):
+    """Steps in sevenths are rounded, yet many of these samples lie exactly on a pixel or on the margin."""
+    spans = [(x1, width) for x1 in (-8, -3, 0, 3) for width in range(1, 50)]
+    boxes = np.float32([[x1, 0, x1 + width, 1] for x1, width in spans])
+    x, options = np.arange(1.0, 41)[None, :, None] ** 2, {"sampling_ratio": ratio, "implementation": implementation}
+
+    def pool(offset):
+        return jax_deform.deform_roi_align(x, boxes, offset, output_size=(1, 7), offset_scale=1, **options)
+
+    values, slopes = np.zeros((2, len(spans), 7))
+    for box, (x1, width) in enumerate(spans):
+        count = ratio or -(-width // 7)
+        for j, u in np.ndindex(7, count):
+            at = x1 - Fraction(1, 2) + Fraction(2 * (j * count + u) + 1, 14 * count) * width
+            values[box, j] += np.interp(float(at), np.arange(40), x.ravel()) / count if -1 <= at <= 40 else 0
+            slopes[box, j] += (2 * math.floor(at) + 3) * width / count if 0 <= at < 39 else 0
+    y, pullback = jax.vjp(pool, np.zeros((len(spans), 1, 7, 2), np.float32))
+    assert_close(y[:, 0, :, 0], values)
+    assert_close(pullback(np.ones_like(y))[0][:, 0, :, 1], slopes)
 
 
 @op.cases(

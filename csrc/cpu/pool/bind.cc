@@ -25,6 +25,8 @@ Pooling BindPooling(const Geometry& g, const PoolAttributes& attributes, const P
   for (int axis = 0; axis < 2; ++axis) {
     p.shape[axis] = g.levels[0].shape[axis];
     p.samples[axis] = Number("samples", attributes.samples, 2, axis, 1, kMaxCoordinate);
+    p.box_bins[axis] = Number("box_bins", attributes.box_bins, 2, axis, 1, kMaxPixels);
+    p.in_size[axis] = Number("in_size", attributes.in_size, 2, axis, 0, 1);
   }
   p.slopes = g.slopes;
   p.margin = 0.5 * Number("margin_halves", attributes.margin_halves, 1, 0, 0, 2);
@@ -51,7 +53,7 @@ Pooling BindPooling(const Geometry& g, const PoolAttributes& attributes, const P
   p.images = batch.size(), p.images_per_example = batch.run_length();
   p.x = batch.Bind(b.x, pixels), p.dx = batch.Bind(b.dx, pixels);
   p.offset = batch.Bind(b.offset, offsets), p.mask = batch.Bind(b.mask, masks);
-  p.grid = batch.Bind(b.grid, {1, p.bins, 5}), p.cotangent = batch.Bind(b.cotangent, bins);
+  p.grid = batch.Bind(b.grid, {1, p.bins, kGridFields}), p.cotangent = batch.Bind(b.cotangent, bins);
   if (b.y) p.y = batch.BindUnshared(b.y, bins);
   if (b.doffset) p.doffset = batch.BindUnshared(b.doffset, offsets);
   if (b.dmask) p.dmask = batch.BindUnshared(b.dmask, masks);

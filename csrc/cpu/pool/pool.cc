@@ -17,28 +17,39 @@ double Coordinate(const Operand& operand, int64_t element) {
                                           : static_cast<const float*>(operand.data)[element];
 }
 
+// Where one image starts in each operand. Finding a start takes divisions, which are too slow to repeat for each bin.
+struct Starts {
+  int64_t x, offset, mask, grid, cotangent, y, doffset, dmask;
+
+  Starts(const Pooling& p, int64_t image)
+      : x(p.x.Start(image)),
+        offset(p.offset.Start(image)),
+        mask(p.mask.Start(image)),
+        grid(p.grid.Start(image)),
+        cotangent(p.cotangent.Start(image)),
+        y(p.y.Start(image)),
+        doffset(p.doffset.Start(image)),
+        dmask(p.dmask.Start(image)) {}
+};
+
 // One bin of one image.
 class Bin {
  public:
-  struct Starts {
-    int64_t offset, mask, grid;
-    Starts(const Pooling& p, int64_t image)
-        : offset(p.offset.Start(image)), mask(p.mask.Start(image)), grid(p.grid.Start(image)) {}
-  };
-
   Bin(const Pooling& p, const Starts& starts, int64_t number)
       : p_(p),
         offset_(starts.offset + number * p.groups * 2),
         mask_(starts.mask + number * p.groups),
-        grid_(starts.grid + number * 5) {}
+        grid_(starts.grid + number * kGridFields) {}
 
   int plane() const {
-    const double plane = Coordinate(p_.grid, grid_ + 4);
+    const double plane = Coordinate(p_.grid, grid_ + kGridPlane);
     return plane >= 0 && plane < p_.planes ? static_cast<int>(plane) : 0;
   }
   Steps Along(int axis, int group) const {
-    return {Coordinate(p_.offset, offset_ + 2 * group + axis), Coordinate(p_.grid, grid_ + axis),
-            Coordinate(p_.grid, grid_ + 2 + axis)};
+    const auto field = [&](int name) { return Coordinate(p_.grid, grid_ + name + axis); };
+    const double count = field(kGridCount);
+    return {Coordinate(p_.offset, offset_ + 2 * group + axis), field(kGridSize),
+            p_.box_bins[axis] * std::max(count, 1.0), field(kGridFirst), count};
   }
   double Mask(int group) const { return p_.mask ? Coordinate(p_.mask, mask_ + group) : 1; }
 
@@ -51,18 +62,20 @@ template <class T>
 struct Scratch {
   Footprint<T> rows, columns;
   T *cotangent, *sums;
+  double* totals;  // Of the parts of a long bin.
 
   Scratch(const Pooling& p, Arena& arena)
       : rows(p, 0, arena),
         columns(p, 1, arena),
         cotangent(arena.Take<T>(p.channels)),
-        sums(arena.Take<T>(p.channels)) {}
+        sums(arena.Take<T>(p.channels)),
+        totals(arena.Take<double>(p.channels / p.groups)) {}
 
   // Fills the footprints. Returns the weight of each sample in the mean, or NaN if the bin is nowhere.
-  T Find(const Bin& bin, int group) {
+  T Find(const Bin& bin, int group, bool with_slopes = false) {
     const Steps down = bin.Along(0, group), across = bin.Along(1, group);
     if (!down.IsFinite() || !across.IsFinite()) return std::numeric_limits<T>::quiet_NaN();
-    return static_cast<T>(1 / (rows.Find(down) * columns.Find(across)));
+    return static_cast<T>(1 / (rows.Find(down, with_slopes) * columns.Find(across, with_slopes)));
   }
 };
 
@@ -92,46 +105,64 @@ class Passes {
 
   Patch<T> PatchOf(Line<T> rows, Line<T> columns) const { return {rows, columns, row_stride_, p_.channels, width_}; }
 
+  // One group's weighted sums of the pixels from `start` in x. A long bin is taken in parts, which are added in double.
+  void Sum(Line<T> rows, Line<T> columns, int64_t start, T scale, T* sums, double* totals) const {
+    const auto sum = [&](Line<T> rows, Line<T> columns) {
+      routines_->pooling.sum(PatchOf(rows, columns), p_.x.dtype, p_.x.At(start), scale, sums);
+    };
+    if (rows.count <= kShortSum && columns.count <= kShortSum) return sum(rows, columns);
+    const auto part = [](Line<T> line, int first) {
+      return Line<T>{line.index + first, line.weight + first, std::min(kShortSum, line.count - first)};
+    };
+    std::fill_n(totals, width_, 0.0);
+    for (int i = 0; i < rows.count; i += kShortSum) {
+      for (int j = 0; j < columns.count; j += kShortSum) {
+        sum(part(rows, i), part(columns, j));
+        for (int c = 0; c < width_; ++c) totals[c] += sums[c];
+      }
+    }
+    for (int c = 0; c < width_; ++c) sums[c] = static_cast<T>(totals[c]);
+  }
+
   void VisitBins(Team& team) {
     const int64_t chunk = std::max(1, 2048 / p_.channels), chunks = CeilDiv<int64_t>(p_.bins, chunk);
     team.Run(p_.images * chunks, [&](int64_t task, int worker) {
       const int64_t image = task / chunks, first = task % chunks * chunk;
-      const Bin::Starts starts(p_, image);
+      const Starts starts(p_, image);
       for (int64_t number = first; number < std::min<int64_t>(first + chunk, p_.bins); ++number) {
         const Bin bin(p_, starts, number);
-        const int64_t plane = p_.x.Start(image) + Index{bin.plane()} * p_.shape[0] * row_stride_;
-        (this->*(p_.y ? &Passes::Average : &Passes::Differentiate))(image, number, bin, plane, scratch_[worker]);
+        const int64_t plane = starts.x + Index{bin.plane()} * p_.shape[0] * row_stride_;
+        (this->*(p_.y ? &Passes::Average : &Passes::Differentiate))(starts, number, bin, plane, scratch_[worker]);
       }
     });
   }
 
-  void Average(int64_t image, int64_t number, const Bin& bin, int64_t plane, Scratch<T>& s) const {
+  void Average(const Starts& starts, int64_t number, const Bin& bin, int64_t plane, Scratch<T>& s) const {
     for (int group = 0, c = 0; group < p_.groups; ++group, c += width_) {
       const T scale = s.Find(bin, group) * static_cast<T>(bin.Mask(group));
       if (scale != scale) {
         std::fill_n(s.sums + c, width_, scale);
         continue;
       }
-      const Patch<T> patch = PatchOf(s.rows.values(), s.columns.values());
-      routines_->pooling.sum(patch, p_.x.dtype, p_.x.At(plane + c), scale, s.sums + c);
+      Sum(s.rows.values(), s.columns.values(), plane + c, scale, s.sums + c, s.totals);
     }
-    routines_->sampling.write(s.sums, p_.channels, p_.y.dtype, p_.y.At(p_.y.Start(image) + number * p_.channels));
+    routines_->sampling.write(s.sums, p_.channels, p_.y.dtype, p_.y.At(starts.y + number * p_.channels));
   }
 
-  void ReadCotangent(int64_t image, int64_t number, Scratch<T>& s) const {
+  void ReadCotangent(const Starts& starts, int64_t number, Scratch<T>& s) const {
     const Operand& from = p_.cotangent;
-    routines_->sampling.read(from.dtype, from.At(from.Start(image) + number * p_.channels), p_.channels, s.cotangent);
+    routines_->sampling.read(from.dtype, from.At(starts.cotangent + number * p_.channels), p_.channels, s.cotangent);
   }
 
-  void Differentiate(int64_t image, int64_t number, const Bin& bin, int64_t plane, Scratch<T>& s) const {
-    ReadCotangent(image, number, s);
-    T* const doffset = p_.doffset ? static_cast<T*>(p_.doffset.At(p_.doffset.Start(image))) : nullptr;
-    T* const dmask = p_.dmask ? static_cast<T*>(p_.dmask.At(p_.dmask.Start(image))) : nullptr;
+  void Differentiate(const Starts& starts, int64_t number, const Bin& bin, int64_t plane, Scratch<T>& s) const {
+    ReadCotangent(starts, number, s);
+    T* const doffset = p_.doffset ? static_cast<T*>(p_.doffset.At(starts.doffset)) : nullptr;
+    T* const dmask = p_.dmask ? static_cast<T*>(p_.dmask.At(starts.dmask)) : nullptr;
     for (int group = 0, c = 0; group < p_.groups; ++group, c += width_) {
-      const T scale = s.Find(bin, group), mask = static_cast<T>(bin.Mask(group));
+      const T scale = s.Find(bin, group, doffset != nullptr), mask = static_cast<T>(bin.Mask(group));
       const auto gradient = [&](Line<T> rows, Line<T> columns) {
         if (scale != scale) return scale;
-        routines_->pooling.sum(PatchOf(rows, columns), p_.x.dtype, p_.x.At(plane + c), scale, s.sums);
+        Sum(rows, columns, plane + c, scale, s.sums, s.totals);
         return routines_->pooling.dot(s.sums, s.cotangent + c, width_);
       };
       const int64_t sample = number * p_.groups + group;
@@ -154,12 +185,12 @@ class Passes {
       const int64_t begin = rows * (task % bands) / bands, end = rows * (task % bands + 1) / bands;
       std::fill_n(static_cast<T*>(p_.dx.At(start + begin * row_stride_)), (end - begin) * row_stride_, T{0});
       for (int64_t image = first_image; image < first_image + p_.images_per_example; ++image) {
-        const Bin::Starts starts(p_, image);
+        const Starts starts(p_, image);
         for (int number = 0; number < p_.bins; ++number) {
           const Bin bin(p_, starts, number);
           const int64_t top = int64_t{bin.plane()} * p_.shape[0];
           if (top >= end || top + p_.shape[0] <= begin) continue;
-          SpreadBin(image, number, bin, start + top * row_stride_, begin - top, end - top, scratch_[worker]);
+          SpreadBin(starts, number, bin, start + top * row_stride_, begin - top, end - top, scratch_[worker]);
         }
       }
     });
@@ -167,15 +198,15 @@ class Passes {
   }
 
   // Over the rows [begin, end) of its plane.
-  void SpreadBin(int64_t image, int number, const Bin& bin, int64_t plane, int64_t begin, int64_t end,
+  void SpreadBin(const Starts& starts, int number, const Bin& bin, int64_t plane, int64_t begin, int64_t end,
                  Scratch<T>& s) const {
+    const bool whole_plane = begin <= 0 && end >= p_.shape[0];
     bool read = false;
     for (int group = 0, c = 0; group < p_.groups; ++group, c += width_) {
-      const Steps down = bin.Along(0, group);
-      if (down.Highest() < begin - 2 || down.Lowest() > end + 1) continue;
+      if (!whole_plane && bin.Along(0, group).Misses(begin - 2, end + 1)) continue;
       const T mean = s.Find(bin, group), scale = mean * static_cast<T>(bin.Mask(group));
       if (mean != mean) continue;
-      if (!read) ReadCotangent(image, number, s), read = true;
+      if (!read) ReadCotangent(starts, number, s), read = true;
       const Line<T> rows = s.rows.values();
       const int* const first = std::lower_bound(rows.index, rows.index + rows.count, begin);
       const int count = static_cast<int>(std::lower_bound(first, rows.index + rows.count, end) - first);

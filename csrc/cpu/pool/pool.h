@@ -9,14 +9,15 @@
 
 namespace jax_deform::cpu {
 
-// As the attributes arrive. Each holds one number, but for `samples`, which has one for each axis.
+// As the attributes arrive. Each holds one number, or one for each axis.
 struct PoolAttributes {
-  Dims planes, samples, margin_halves, mean_of_kept;
+  Dims planes, margin_halves, mean_of_kept;
+  Dims box_bins, samples, in_size;
 };
 
 template <class Get>
 PoolAttributes ReadPoolAttributes(const Get& get) {
-  return {get("planes"), get("samples"), get("margin_halves"), get("mean_of_kept")};
+  return {get("planes"), get("margin_halves"), get("mean_of_kept"), get("box_bins"), get("samples"), get("in_size")};
 }
 
 // A call makes y, or else, from a cotangent, those gradients that are present. Only x and y have the data's dtype.
@@ -25,10 +26,13 @@ struct PoolBuffers {
   Buffer y, dx, doffset, dmask;
 };
 
+// For each bin, `grid` holds the size, count and first step on each axis, and then the plane.
+constexpr int kGridSize = 0, kGridCount = 2, kGridFirst = 4, kGridPlane = 6, kGridFields = 7;
+
 struct Pooling {
-  int planes, shape[2], samples[2], slopes;
+  int planes, shape[2], box_bins[2], samples[2], slopes;
   double margin;
-  bool mean_of_kept, float64;
+  bool mean_of_kept, in_size[2], float64;
   int bins, channels, groups;
   int64_t images, images_per_example;  // Those that share an example of x are consecutive.
   Operand x, offset, mask, grid, cotangent, y, dx, doffset, dmask;
