@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax_deform._core.arrays import Batch, accumulation_dtype, promoted, real_ar
 from jax_deform._core.call import GatherOperands
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Boundary, Geometry
+from jax_deform._ops.labels import read_exactly
 from jax_deform._ops.sampling import sum_points
 from jax_deform._ops.window import coordinate_count, tap_positions
 from jax_deform._primitives.operations import gather
@@ -31,6 +33,13 @@ def _method(value: Any) -> str:
 
 def _nearest(coordinates: Array) -> Array:
     return lax.round(lax.stop_gradient(coordinates), lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+def _read(sample: Callable[[Array], Array], x: Array, method: str) -> Array:
+    """`sample`, which takes only floats, applied to an image of any dtype."""
+    if method == "nearest" and not jnp.issubdtype(x.dtype, jnp.floating):
+        return read_exactly(sample, x)
+    return sample(promoted(x)[0])
 
 
 @one_program(arrays=("x", "positions"))
@@ -58,7 +67,8 @@ def resample(
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:
-        `(*batch, *out, C)`, in the dtype of `x`.
+        `(*batch, *out, C)`, in the dtype of `x`. An integer or boolean `x` becomes float, except with "nearest", where
+        it keeps its exact values and a non-finite position reads 0.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -75,15 +85,13 @@ def resample(
     output_shape = positions.shape[batch.rank : -1]
     geometry = Geometry.points([batch.example_shape[:-1]], math.prod(output_shape), (1,), boundary)
     positions = _nearest(positions) if kind == "nearest" else positions
-    y = sum_points(
-        batch,
-        dataclasses.replace(geometry, cubic=kind == "cubic"),
-        promoted(batch.array)[0],
-        batch.reshape(positions, geometry.output_pixels, 1, 1, rank),
-        None,
-        implementation=implementation,
-        reproducible=reproducible,
-    )
+    geometry = dataclasses.replace(geometry, cubic=kind == "cubic")
+    points = batch.reshape(positions, geometry.output_pixels, 1, 1, rank)
+
+    def sample(x: Array) -> Array:
+        return sum_points(batch, geometry, x, points, None, implementation=implementation, reproducible=reproducible)
+
+    y = _read(sample, batch.array, kind)
     return batch.reshape(y, *output_shape, batch.example_shape[-1])
 
 
@@ -121,7 +129,8 @@ def warp(
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:
-        `(*batch, *in, C)`, in the dtype of `x`.
+        `(*batch, *in, C)`, in the dtype of `x`. An integer or boolean `x` becomes float, except with "nearest", where
+        it keeps its exact values and a non-finite flow reads 0.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -134,15 +143,14 @@ def warp(
     flow, kind = real_array("flow", flow), _method(method)
     rank = coordinate_count("flow", flow)
     batch = Batch("x", x, [*spatial_axes(rank), "C"])
-    *_, channels = batch.example_shape
     geometry = Geometry.window(batch.example_shape[:-1], 1, boundary=boundary)
     axes: dict[str, int | None] = dict(zip(spatial_axes(rank), geometry.output_shape, strict=True))
     flow = batch.operand("flow", flow, axes | {"n": rank}, shared=rank)
     flow = _to_nearest_pixel(batch, geometry, flow) if kind == "nearest" else flow
-    x = batch.reshape(promoted(batch.array)[0], geometry.input_pixels, channels)
-    return gather(
-        dataclasses.replace(geometry, cubic=kind == "cubic"),
-        GatherOperands(x, flow[..., None, None, :]),
-        implementation=implementation,
-        reproducible=reproducible,
-    )
+    geometry = dataclasses.replace(geometry, cubic=kind == "cubic")
+
+    def sample(x: Array) -> Array:
+        operands = GatherOperands(batch.reshape(x, geometry.input_pixels, x.shape[-1]), flow[..., None, None, :])
+        return gather(geometry, operands, implementation=implementation, reproducible=reproducible)
+
+    return _read(sample, batch.array, kind)

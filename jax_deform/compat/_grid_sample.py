@@ -52,7 +52,7 @@ def grid_sample(
             do.
 
     Returns:
-        `(N, C, Ho, Wo)` or `(N, C, Do, Ho, Wo)`, in the dtype of `input`.
+        `(N, C, Ho, Wo)` or `(N, C, Do, Ho, Wo)`, in the dtype of `input`. Integers become floats in every mode.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -86,7 +86,7 @@ def grid_sample(
         positions = _reflected(positions, sizes, aligned) if padding == "reflection" else positions
         positions, boundary = _clamped(positions, sizes), "zeros"
     y = resample(
-        jnp.moveaxis(image, 1, -1),
+        jnp.moveaxis(promoted(image)[0], 1, -1),
         jnp.where(jnp.isfinite(grid), positions, jnp.nan),
         method=method,
         boundary=boundary,
