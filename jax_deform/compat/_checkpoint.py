@@ -1,13 +1,28 @@
 """Reads a PyTorch state dict, and says what does not fit."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jax_deform._core.arguments import Ints
 from jax_deform._core.arrays import real_array
+
+_DEEPEST_WRAPPING = 3  # RT-DETR's files, for one, keep a state dict two levels down: ["ema"]["module"].
+
+
+def _has_weights(state_dict: Mapping[str, Any], prefix: str) -> bool:
+    return any(key.startswith(prefix) and key.rpartition(".")[2] == "weight" for key in map(str, state_dict))
+
+
+def _wrapped(outer: Mapping[str, Any], prefix: str, levels: int = _DEEPEST_WRAPPING) -> Iterator[str]:
+    """The subscripts, such as "['model']", that lead to an inner mapping with weights under `prefix`."""
+    for key, inner in outer.items():
+        if isinstance(inner, Mapping) and _has_weights(inner, prefix):
+            yield f"[{key!r}]"
+        elif isinstance(inner, Mapping) and levels > 1:
+            yield from (f"[{key!r}]{rest}" for rest in _wrapped(inner, prefix, levels - 1))
 
 
 class Checkpoint:
@@ -26,20 +41,31 @@ class Checkpoint:
     def __contains__(self, key: str) -> bool:
         return self.prefix + key in self._arrays
 
+    def check_unwrapped(self) -> None:
+        """A training script often saves the state dict under a key, beside its optimiser and other records."""
+        if _has_weights(self._arrays, self.prefix):
+            return
+        places = list(_wrapped(self._arrays, self.prefix))
+        if not places and not _has_weights(self._arrays, ""):  # The prefix may be wrong as well.
+            places = list(_wrapped(self._arrays, ""))
+        if places:
+            choices = " or ".join(f"state_dict{place}" for place in places)
+            raise ValueError(f"state_dict only wraps the weights: pass {choices}")
+
     def child(self, name: str) -> "Checkpoint":
         return Checkpoint(self._arrays, self.prefix + name)
 
     def children(self) -> list[str]:
-        """The names of the modules directly inside this one that have a weight."""
+        """The names of the modules directly inside this module that have a weight."""
         keys = (key.removeprefix(self.prefix) for key in map(str, self._arrays) if key.startswith(self.prefix))
         return [name for name, _, rest in (key.partition(".") for key in keys) if rest == "weight"]
 
     def siblings(self, suffix: str) -> list["Checkpoint"]:
-        """The module whose name is this one's plus `suffix`, unless this one has no name."""
+        """The module named as this module plus `suffix`, in a list that is empty if there is no prefix."""
         return [Checkpoint(self._arrays, self.prefix.removesuffix(".") + suffix)] if self.prefix else []
 
     def shape(self, key: str, fix: str = "") -> Ints:
-        """The shape under `key`. `fix` is for the error if there is none."""
+        """The shape under `key`. `fix` is the error's advice if the key is missing."""
         if key not in self:
             nearest = difflib.get_close_matches(self.prefix + key, list(map(str, self._arrays)), cutoff=0.3)
             raise ValueError(
@@ -49,7 +75,7 @@ class Checkpoint:
         return tuple(np.shape(self._arrays[self.prefix + key]))
 
     def read(self, key: str, shape: Ints, if_missing: str, sized_by: str) -> Any:
-        """The array under `key`. `sized_by` names the layer's options that decide `shape`."""
+        """The array under `key`. For errors, `if_missing` is advice and `sized_by` the options that decide `shape`."""
         if (found := self.shape(key, if_missing)) != shape:
             raise ValueError(
                 f"state_dict[{self.prefix + key!r}] must have shape {shape}, got {found}: check the layer's {sized_by}"
@@ -61,6 +87,6 @@ class Checkpoint:
         return real_array(f"state_dict[{self.prefix + key!r}]", value)
 
     def refuse(self, key: str, fix: str) -> None:
-        """For a key whose weights the layer would otherwise drop in silence."""
+        """Raises if `key` is present, for weights that the layer would otherwise drop in silence."""
         if key in self:
             raise ValueError(f"state_dict has {self.prefix + key!r}, but the layer has no place for it: {fix}")

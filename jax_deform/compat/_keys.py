@@ -16,12 +16,16 @@ from jax_deform.compat._checkpoint import Checkpoint
 
 Parameters = dict[str, Any]
 
-_PREDICTOR_NAMES = ("conv_offset", "conv_offset_mask")  # mmcv's and CharlesShang's.
+_UNDILATED_PREDICTOR = "conv_offset_mask"  # CharlesShang's, which ignores its module's dilation.
+_PREDICTOR_NAMES = ("conv_offset", _UNDILATED_PREDICTOR)  # The first is mmcv's.
 
 _UNPROJECTED = "for a module without projections, build the layer with project=False"
-_ALIKED = "for ALIKED build the layer with modulated=False and its clip to max(H, W) / 4 as offset_activation"
+_ALIKED = (
+    "for ALIKED build the layer with modulated=False and its clip to max(H, W) / 4:"
+    " offset_activation=lambda o: o.clip(-max(o.shape[-5:-3]) / 4, max(o.shape[-5:-3]) / 4)"
+)
 
-# The start of a sublayer's keys, where that is not its name and a dot.
+# A stem is how a sublayer's keys start. These sublayers have another stem than their name and a dot.
 _KEY_STEMS = {
     "dw_conv": "dw_conv.0.",
     "dw_norm": "dw_conv.1.1.",
@@ -29,7 +33,7 @@ _KEY_STEMS = {
     **{f"{mlp}{n + 1}": f"{mlp}.{2 * n}." for mlp in ("offset_fc", "mask_fc", "offset_mask_fc") for n in range(3)},
 }
 
-# The sublayers that an option adds or removes.
+# For errors: the option that adds or removes each of these sublayers.
 _SWITCHED_BY = {
     "center_feature_scale_proj": "center_feature_scale",
     "offset_mask_dw": "dw_kernel_size",
@@ -38,6 +42,7 @@ _SWITCHED_BY = {
     "offset_fc1": "modulated",
 }
 
+# For errors: the options that decide the shapes of a layer's parameters.
 _SIZED_BY: dict[type, str] = {
     dcn.DCNv3: "features, groups, kernel_size, dw_kernel_size and remove_center",
     dcn.DCNv4: "features, groups, kernel_size, dw_kernel_size and remove_center",
@@ -52,7 +57,7 @@ def read_parameters(
 ) -> Parameters | None:
     """A layer's parameters, nested by name, or None if it has no counterpart in PyTorch.
 
-    `widths` are those of the layer's input and its sublayers'. Without them, as in Linen, they are the checkpoint's.
+    `widths` are the channels of the layer's input and of its guide. Linen gives None, and the weights decide.
     """
     match definition:
         case dcn.DCNBlock() | attention.MultiScaleDeformAttention():
@@ -128,7 +133,7 @@ def _check_point_scales(definition: attention.MultiScaleDeformAttention, checkpo
 
 
 def _level_points(scales: np.ndarray) -> Ints:
-    """The points of each level that have these scales, or () if there are none."""
+    """The number of points on each level that `scales` implies, or () if no numbers fit."""
     points: Ints = ()
     while scales.size:
         count = round(1 / scales[0]) if 0.5 / scales.size < scales[0] <= 1 else 0
@@ -139,7 +144,7 @@ def _level_points(scales: np.ndarray) -> Ints:
 
 
 def _read_offset_mask(definition: dcn.DCNv4, checkpoint: Checkpoint, width: int) -> Parameters:
-    """Some checkpoints lack the padding, which is never read."""
+    """Some checkpoints lack the rows that pad the predictor's result. The layer never reads them, so zeros do."""
     unpadded = checkpoint.shape("offset_mask.weight")[:1] == (definition.unpadded_features,)
     rows = definition.unpadded_features if unpadded else definition.packed_features
     read = _read_affine(checkpoint, "offset_mask.", (width, rows), True, bias_option="", sized_by=_SIZED_BY[dcn.DCNv4])
@@ -188,22 +193,39 @@ def _read_convolution(
             f" build the layer with the PyTorch layer's padding, usually padding={pads}"
         )
     stem = "regular_conv." if "regular_conv.weight" in checkpoint else ""  # BiRefNet's and ALIKED's.
-    width, guide_width = widths or (_input_width(checkpoint, f"{stem}weight") * definition.feature_group_count,) * 2
+    width, guide_width = widths or (_input_width(checkpoint, f"{stem}weight") * definition.feature_group_count, None)
     sized_by = "numbers of features, kernel_size and feature_group_count"
     shape = definition.kernel_shape(width)
     parameters = _read_affine(checkpoint, stem, shape, definition.use_bias, bias_option="use_bias", sized_by=sized_by)
     if definition.predict_offsets:
         read = _read_separate_predictors if stem else _read_predictor
         return parameters | {"predictor": read(definition, checkpoint, guide_width)}
-    # Not detectron2's sibling, which the user may have ported as a layer of its own.
+    # Two predictors may be left over, since users run them as layers of their own: detectron2's, which is a sibling of
+    # the convolution, and an undilated one beside a dilated layer.
     for name in _PREDICTOR_NAMES + (("modulator_conv",) if stem else ()):
-        checkpoint.refuse(f"{name}.weight", "build it with predict_offsets=True")
+        if name != _UNDILATED_PREDICTOR or not _is_dilated(definition):
+            checkpoint.refuse(f"{name}.weight", "build it with predict_offsets=True")
     if stem:
         checkpoint.refuse("offset_conv.weight", f"build it with predict_offsets=True, and {_ALIKED}")
     return parameters
 
 
-def _read_predictor(definition: PredictingConvolution, checkpoint: Checkpoint, width: int) -> Parameters:
+def _is_dilated(definition: PredictingConvolution) -> bool:
+    return definition.extents != definition.kernel_size  # Dilation does nothing along an axis with one tap.
+
+
+def _guide_width(predictor: Checkpoint, expected: int | None) -> int:
+    """The channels that a stored predictor reads. NNX has built its own, for `expected` channels."""
+    shape = predictor.shape("weight")
+    if len(shape) > 2 and expected not in (None, shape[1]):
+        raise ValueError(
+            f"state_dict[{predictor.prefix + 'weight'!r}] of shape {shape} reads {shape[1]} channels, but the layer's"
+            f" predictor reads {expected}: build it with guide_features={shape[1]}, and call it with such a guide"
+        )
+    return expected or _input_width(predictor, "weight")
+
+
+def _read_predictor(definition: PredictingConvolution, checkpoint: Checkpoint, width: int | None) -> Parameters:
     places = [*map(checkpoint.child, _PREDICTOR_NAMES), *checkpoint.siblings("_offset")]
     found = [place for place in places if "weight" in place]
     if len(found) != 1:
@@ -214,26 +236,40 @@ def _read_predictor(definition: PredictingConvolution, checkpoint: Checkpoint, w
             else "for weights without a predictor, build the layer with predict_offsets=False"
         )
         raise ValueError(f"state_dict must have one of the predictor keys {keys}, got {len(found)}: {fix}")
-    shape = (*definition.kernel_size, width, definition.predictor_features)
-    sized_by = "modulated, offset_groups and feature_group_count"
-    parameters = _read_affine(found[0], "", shape, True, bias_option="", sized_by=sized_by)
+    if f"{_UNDILATED_PREDICTOR}.weight" in checkpoint and _is_dilated(definition):
+        raise ValueError(
+            f"state_dict[{found[0].prefix + 'weight'!r}] is an undilated predictor's, but the layer would run it with"
+            f" kernel_dilation={definition.kernel_dilation}: build the layer with predict_offsets=False, load the same"
+            " keys into a second layer with kernel_dilation=1 and the predictor's padding, and pass its offsets:"
+            " offset, mask = undilated.offsets(x); layer(x, offset=offset, mask=mask)"
+        )
+    shape = (*definition.kernel_size, _guide_width(found[0], width), definition.predictor_features)
+    parameters = _read_affine(found[0], "", shape, True, bias_option="", sized_by="modulated and offset_groups")
     _check_activation(definition, found[0], jax.nn.sigmoid, "a plain sigmoid", "with mask_activation=jax.nn.sigmoid")
     return parameters
 
 
-def _read_separate_predictors(definition: PredictingConvolution, checkpoint: Checkpoint, width: int) -> Parameters:
+def _read_separate_predictors(
+    definition: PredictingConvolution, checkpoint: Checkpoint, width: int | None
+) -> Parameters:
     """BiRefNet has one convolution for the offsets and one for the mask, and ALIKED only the first."""
     points = definition.offset_groups * definition.taps
+    channels = _guide_width(checkpoint.child("offset_conv"), width)
 
     def read(stem: str, features: int, if_missing: str = "") -> Parameters:
-        shape, sized_by = (*definition.kernel_size, width, features), "offset_groups and feature_group_count"
+        shape, sized_by = (*definition.kernel_size, channels, features), "offset_groups"
         return _read_affine(checkpoint, stem, shape, True, bias_option="", if_missing=if_missing, sized_by=sized_by)
 
     offsets = read("offset_conv.", points * definition.rank)
     if "modulator_conv.weight" not in checkpoint:
-        _refuse_unknown_mask(checkpoint, (points, width, *definition.kernel_size))
+        _refuse_unknown_mask(checkpoint, (points, channels, *definition.kernel_size))
     if not definition.modulated:
         checkpoint.refuse("modulator_conv.weight", "build it with modulated=True and no offset_activation")
+        if definition.offset_activation is None and definition.max_offset is None:
+            raise ValueError(
+                f"state_dict[{checkpoint.prefix + 'offset_conv.weight'!r}] predicts offsets that ALIKED clips, but the"
+                f" layer does not bound them: {_ALIKED}. For a module that does not clip, pass lambda o: o"
+            )
         return offsets
     logits = read("modulator_conv.", points, _ALIKED)
     _check_activation(

@@ -13,14 +13,16 @@ from jax_deform.compat._keys import Parameters, read_parameters
 
 
 def _read(framework: str, layer: Any, state_dict: Mapping[str, Any], prefix: str) -> Parameters:
-    # By name, because this module must import without Flax.
+    # The layer's class is recognised by its module's name, because `compat` must import without Flax.
     if not any(cls.__module__.startswith(f"jax_deform.{framework}.") for cls in type(layer).__mro__):
         raise TypeError(
             f"layer must be a layer of jax_deform.{framework}, got {type(layer).__module__}.{type(layer).__name__}:"
             " load_torch_state is for jax_deform.nnx, and convert_torch_state for jax_deform.linen"
         )
     widths = layer._input_widths() if framework == "nnx" else None
-    parameters = read_parameters(layer._definition(), Checkpoint(state_dict, prefix), widths)
+    checkpoint = Checkpoint(state_dict, prefix)
+    checkpoint.check_unwrapped()
+    parameters = read_parameters(layer._definition(), checkpoint, widths)
     if parameters is None:
         raise TypeError(
             f"layer must be one with a known PyTorch counterpart, got {type(layer).__name__}, which has none"
@@ -64,7 +66,8 @@ def load_torch_state(layer: Any, state_dict: Mapping[str, Any], prefix: str = ""
     Raises:
         ValueError: If the layer would not compute what the weights were trained for: a key is missing or has no place,
             a shape is wrong, the mask activation is not the module's own, `num_points` disagrees with the stored point
-            scales, or a strided layer has "SAME" padding. The layer is then unchanged.
+            scales, a strided layer has "SAME" padding, ALIKED's offsets have no bound, or a dilated layer meets a
+            predictor that is undilated. The layer is then unchanged.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -87,7 +90,7 @@ def convert_torch_state(layer: Any, state_dict: Mapping[str, Any], prefix: str =
     """`load_torch_state` for a layer of `jax_deform.linen`, with kernels likewise of shape `(*k, in, out)`.
 
     Args:
-        layer: The Linen layer, whose input widths are taken from the weights.
+        layer: The Linen layer, whose input and guide take their widths from the weights.
         state_dict: Tensors or arrays under PyTorch's keys. Those of other modules are ignored.
         prefix: The module's name in `state_dict`, such as "layer2.0.conv2", with or without the last dot.
 

@@ -1,13 +1,16 @@
 """Loading state dicts: every key lands where it belongs, and whatever would compute something else is refused."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from layers import formulas
 from layers.catalogue import LAYERS
-from layers.harness import Layer, nnx_parameters, normal, random_like, two_devices
+from layers.harness import Layer, assert_close, nnx_parameters, normal, random_like, two_devices
 
 from jax_deform.compat import convert_torch_state, load_torch_state
 
@@ -45,17 +48,22 @@ _MODULES = {
 }
 
 
-def _state_dict(module, prefix="net.conv."):
-    """Random parameters, and the same as PyTorch would hold them."""
-    layer, stems = _MODULES[module]
-    parameters, state = layer.random_parameters(), {"net.conv2.weight": np.zeros(3)}
+def _as_torch(parameters, stems, prefix="net.conv."):
+    state = {"net.conv2.weight": np.zeros(3)}
     for path, leaf in jax.tree.leaves_with_path(parameters):
         *sublayer, name = (entry.key for entry in path)
         stem = "".join(stems.get(part, f"{part}.") for part in sublayer)
         if name == "kernel":
             leaf = leaf.transpose(-1, -2, *range(leaf.ndim - 2))
         state[prefix + stem + ("bias" if name == "bias" else "weight")] = leaf
-    return parameters, state
+    return state
+
+
+def _state_dict(module, prefix="net.conv."):
+    """Random parameters, and the same as PyTorch would hold them."""
+    layer, stems = _MODULES[module]
+    parameters = layer.random_parameters()
+    return parameters, _as_torch(parameters, stems, prefix)
 
 
 def _nnx_layer(layer):
@@ -124,8 +132,9 @@ def _assert_refuses(layer, state, message, prefix="net.conv.", error=ValueError)
     with pytest.raises(error, match=message):
         load_torch_state(module, state, prefix)
     jax.tree.map(np.testing.assert_array_equal, nnx_parameters(module), before)
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as raised:
         convert_torch_state(layer.linen(), state, prefix)
+    return raised.value
 
 
 @pytest.mark.parametrize(
@@ -135,8 +144,7 @@ def _assert_refuses(layer, state, message, prefix="net.conv.", error=ValueError)
         ("mmcv modulated", {"padding": "same", "kernel_dilation": (2, 3)}, r"'SAME' with strides.* padding=\(2, 1\)"),
         ("mmcv modulated", {"padding": "SAME_LOWER", "strides": 3}, "reads other pixels"),
         ("mmcv modulated", {"modulated": False}, r"conv_offset.weight.* \(24, 4, 3, 2\), got \(36, .*modulated"),
-        ("mmcv modulated", {"offset_groups": 1}, "check the layer's modulated, offset_groups"),
-        ("mmcv modulated", {"feature_group_count": 1}, "must have shape .*feature_group_count"),
+        ("mmcv modulated", {"offset_groups": 1}, "check the layer's modulated and offset_groups"),
         ("mmcv modulated", {"kernel_size": (2, 3)}, r"'net.conv.weight'. must have shape \(6, 2, 2, 3\)"),
         ("mmcv modulated", {"use_bias": False}, "has 'net.conv.bias'.* use_bias=True"),
         ("mmcv modulated", {"predict_offsets": False}, "has 'net.conv.conv_offset.weight'.* predict_offsets=True"),
@@ -248,3 +256,91 @@ def test_an_offset_conv_without_a_regular_conv_is_another_modules():
     state = {key.replace("conv_offset", "offset_conv"): value for key, value in state.items()}
     _assert_refuses(_MODULES["mmcv"][0], state, "one of the predictor keys")
     _assert_loads(_PLAIN.but(use_bias=False), state, "net.conv.", {"kernel": parameters["kernel"]})
+
+
+def _with_regular_conv(state):
+    """mmcv's keys under ALIKED's names."""
+    names = {"conv.weight": "conv.regular_conv.weight", "conv_offset": "offset_conv"}
+    return {re.sub("|".join(names), lambda old: names[old[0]], key): value for key, value in state.items()}
+
+
+def test_aliked_is_refused_without_a_bound_and_loads_with_the_clip_that_the_error_shows():
+    layer = Layer("DeformConv2D", (3 * normal(1, 4, 6, 2),), {"features": 2, "kernel_size": 3, "use_bias": False})
+    layer = layer.but(modulated=False)
+    parameters = layer.random_parameters()
+    state = _with_regular_conv(_as_torch(parameters, {"predictor": "conv_offset."}))
+    error = _assert_refuses(layer, state, "offset_conv.weight.* ALIKED clips")
+    clipped = layer.but(offset_activation=eval(re.search(r"offset_activation=(.*)\. For", str(error))[1]))
+    _assert_loads(clipped, state, "net.conv.", parameters)
+    _assert_loads(layer.but(max_offset=1.5), state, "net.conv.", parameters)
+    offset, _ = formulas.predicted(parameters, *layer.inputs, modulated=False)
+    assert np.abs(offset).max() > 3
+    expected = formulas.convolve(*layer.inputs, parameters, offset=offset.clip(-1.5, 1.5))
+    assert_close(clipped.run("linen", parameters), expected)
+
+
+@pytest.mark.parametrize("dilation", [2, (1, 3)])
+def test_an_undilated_predictor_is_refused_and_the_errors_advice_gives_its_result(dilation):
+    x = normal(1, 5, 6, 2)
+    undilated = Layer("DeformConv2D", (x,), {"features": 2, "kernel_size": 3, "mask_activation": jax.nn.sigmoid})
+    parameters = undilated.random_parameters()
+    state = _as_torch(parameters, {"predictor": "conv_offset_mask."})
+    error = _assert_refuses(undilated.but(kernel_dilation=dilation), state, "undilated .* predict_offsets=False")
+
+    dilated = undilated.but(kernel_dilation=dilation, predict_offsets=False)
+    _assert_loads(dilated, state, "net.conv.", {name: parameters[name] for name in ("kernel", "bias")})
+    names = {"x": x, "layer": _nnx_layer(dilated), "undilated": _nnx_layer(undilated)}
+    for name in ("layer", "undilated"):
+        load_torch_state(names[name], state, "net.conv.")
+    predict, call = str(error).rpartition(": ")[2].split("; ")
+    exec(predict, names)
+    offset, twice_mask = formulas.predicted(parameters, x)
+    assert_close(eval(call, names), formulas.convolve(x, parameters, 1, np.array(dilation), offset, twice_mask / 2))
+
+
+def test_only_a_dilation_that_the_predictor_lacks_is_refused():
+    parameters, state = _state_dict("mmcv modulated")
+    _assert_loads(_CONV.but(kernel_dilation=2), state, "net.conv.", parameters)
+    _assert_refuses(_PLAIN.but(kernel_dilation=2), state, "conv_offset.weight.* predict_offsets=True")
+    _assert_refuses(_PLAIN, _state_dict("CharlesShang")[1], "conv_offset_mask.weight.* predict_offsets=True")
+    row = _CONV.but(kernel_size=(1, 3), kernel_dilation=(2, 1))
+    parameters = row.random_parameters()
+    _assert_loads(row, _as_torch(parameters, {"predictor": "conv_offset_mask."}), "net.conv.", parameters)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "advice"),
+    [
+        (lambda state: {"meta": {"loss_weight": 1}, "state_dict": state}, "state_dict['state_dict']"),
+        (lambda state: {"params": state, "params_ema": state}, "state_dict['params'] or state_dict['params_ema']"),
+        (lambda state: {"epoch": 3, "model": state, "critic": {"fc.weight": 0}}, "state_dict['model']"),
+        (lambda state: {"optimizer": {0: {}}, "ema": {"module": state}}, "state_dict['ema']['module']"),
+        (lambda state: {"model": {f"module.{key}": value for key, value in state.items()}}, "state_dict['model']"),
+    ],
+    ids=["state_dict", "params_ema", "model", "twice", "with another prefix"],
+)
+def test_a_wrapped_checkpoint_is_refused_by_its_key(wrap, advice):
+    for module in ("mmcv modulated", "attention"):
+        _assert_refuses(_MODULES[module][0], wrap(_state_dict(module)[1]), f"pass {re.escape(advice)}$")
+
+
+def test_a_copy_beside_the_weights_is_no_wrapping():
+    parameters, state = _state_dict("torchvision")
+    _assert_loads(_PLAIN, state | {"ema": state}, "net.conv.", parameters)
+
+
+@pytest.mark.parametrize("rename", [dict, _with_regular_conv], ids=["mmcv", "ALIKED"])
+def test_a_predictor_that_reads_a_wider_guide(rename):
+    guided = _MODULES["mmcv"][0].but(call=lambda module, x: module(x, guide=normal(2, 5, 6, 8)), offset_activation=abs)
+    parameters = guided.random_parameters()
+    assert parameters["predictor"]["kernel"].shape == (3, 2, 8, 24)
+    state = rename(_as_torch(parameters, {"predictor": "conv_offset."}))
+    _assert_loads(guided.but(guide_features=8), state, "net.conv.", parameters)
+    with pytest.raises(ValueError, match="reads 4: build it with guide_features=8"):
+        load_torch_state(_nnx_layer(guided), state, "net.conv.")
+
+
+def test_nnx_checks_the_feature_groups():
+    """To Linen, which infers its widths, these are the weights of a narrower input with a wider guide."""
+    with pytest.raises(ValueError, match=r"must have shape .*feature_group_count"):
+        load_torch_state(_nnx_layer(_CONV.but(feature_group_count=1)), _state_dict("mmcv modulated")[1], "net.conv.")

@@ -36,7 +36,7 @@ def sample(image, position):
     return sum((w * image[pixel] for pixel, w in _corners(position, image.shape[:-1])), np.zeros(image.shape[-1]))
 
 
-def _convolve(x, p, strides=1, dilation=1, offset=None, mask=None):
+def convolve(x, p, strides=1, dilation=1, offset=None, mask=None):
     """With "SAME" padding. The number of feature groups is the kernel's."""
     *size, width, features = p["kernel"].shape
     space = np.array(x.shape[1:-1])
@@ -60,7 +60,7 @@ def predicted(
     p, x, strides=1, kernel_dilation=1, offset_groups=1, modulated=True, max_offset=None, offset_activation=None, **_
 ):
     *size, _, _ = p["kernel"].shape
-    channels = _convolve(x, p["predictor"], strides, kernel_dilation)
+    channels = convolve(x, p["predictor"], strides, kernel_dilation)
     taps = (*channels.shape[:-1], offset_groups, math.prod(size))
     count = offset_groups * math.prod(size) * len(size)
     offset = channels[..., :count].reshape(*taps, len(size))
@@ -71,7 +71,7 @@ def predicted(
 
 def deform_conv(p, x, guide=None, strides=1, kernel_dilation=1, **options):
     offset, mask = predicted(p, x if guide is None else guide, strides, kernel_dilation, **options)
-    return _convolve(x, p, strides, kernel_dilation, offset, mask)
+    return convolve(x, p, strides, kernel_dilation, offset, mask)
 
 
 def deform_conv_transpose(p, x, strides=1, padding="SAME", offset_groups=1, offset_activation=None, **_):
@@ -125,7 +125,7 @@ def _gated_output(p, aggregate, value, source):
 
 
 def dcnv3(p, x, groups, kernel_size=(3, 3), offset_scale=1.0, remove_center=False, kernel_dilation=1, **_):
-    value, h = _dense(p["input_proj"], x), _convolve(x, p["dw_conv"])
+    value, h = _dense(p["input_proj"], x), convolve(x, p["dw_conv"])
     h = (h - h.mean(-1, keepdims=True)) / np.sqrt(h.var(-1, keepdims=True) + 1e-6)
     h = h * p["dw_norm"]["scale"] + p["dw_norm"]["bias"]
     h = h * (1 + np.vectorize(math.erf)(h / math.sqrt(2))) / 2
@@ -138,7 +138,7 @@ def dcnv3(p, x, groups, kernel_size=(3, 3), offset_scale=1.0, remove_center=Fals
 
 def dcnv4(p, x, groups, kernel_size=(3, 3), offset_scale=1.0, remove_center=False, kernel_dilation=1, **_):
     value, points = _dense(p["value_proj"], x) if "value_proj" in p else x, math.prod(kernel_size) - remove_center
-    packed = _dense(p["offset_mask"], _convolve(x, p["offset_mask_dw"]) if "offset_mask_dw" in p else x)
+    packed = _dense(p["offset_mask"], convolve(x, p["offset_mask_dw"]) if "offset_mask_dw" in p else x)
     packed = packed[..., : groups * points * 3].reshape(*x.shape[:-1], groups, -1)
     aggregate = dcn_core(
         value,
