@@ -1,7 +1,8 @@
 """XLA's convolution, handed only the padding and sharding that it gets right.
 
 On the CPU, jaxlib 0.10.2 reads outside the image when an axis is cropped at its start (a negative low padding) and
-padded at its end. A convolution's derivatives are convolutions with other paddings, so they can meet the fault too.
+padded by no more than that crop at its end. A convolution's derivatives are convolutions with other paddings, so they
+can meet the fault too.
 """
 
 from typing import Any

@@ -31,11 +31,11 @@ def _convolve_by_taps(x, kernel, strides, pads, dilation, groups):
     ("size", "window", "strides", "pads", "dilation", "groups"),
     [
         pytest.param((4,), (3,), (1,), ((-2, 2),), (1,), 1, id="cropped", marks=pytest.mark.subset),
-        pytest.param((6, 7), (3, 2), (2, 2), ((-2, 1), (-1, 1)), (1, 2), 2, id="cropped and grouped"),
-        pytest.param((3, 4, 3), (2, 1, 2), (1, 1, 1), ((-1, 1),) * 3, (1, 1, 1), 1, id="cropped volume"),
+        pytest.param((6, 7), (3, 3), (2, 2), ((-2, 1), (-2, 1)), (1, 1), 2, id="cropped and grouped"),
+        pytest.param((3, 4, 3), (2, 1, 2), (1, 2, 1), ((-1, 1), (0, -1), (1, 2)), (1, 1, 2), 1, id="volume"),
         pytest.param((3,), (2,), (1,), ((-4, 4),), (1,), 1, id="cropped past the image"),
         pytest.param((6, 6), (2, 2), (1, 1), ((2, 0), (2, 0)), (1, 1), 1, id="padded past the kernel"),
-        pytest.param((2,), (5,), (1,), ((3, 1),), (1,), 1, id="shorter than the kernel"),
+        pytest.param((2,), (5,), (1,), ((4, 0),), (1,), 1, id="shorter than the kernel"),
     ],
 )
 def test_results_and_two_derivatives(size, window, strides, pads, dilation, groups):

@@ -4,10 +4,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import operators as op
-from support.checks import assert_equal, check, cpu_only, forward
+from support.checks import assert_equal, check, cpu_only, forward, on_cpu
 
 import jax_deform
 from jax_deform._backends import cpu
+
+
+@pytest.fixture(autouse=True)
+def _needs_a_kernel_that_rounds(pytestconfig):
+    """The CUDA kernels always round, on a GPU and on their host twin. The CPU kernels need an instruction for it."""
+    on_cpu_kernels = on_cpu() and not pytestconfig.pluginmanager.has_plugin("twin.plugin")
+    if on_cpu_kernels and (in_use := cpu.extension.instruction_set) != "avx512_bf16":
+        pytest.skip(f"only the avx512_bf16 kernels multiply in bfloat16, and the {in_use} kernels are in use")
 
 
 def rounding(build=op.conv, **shape):
@@ -44,5 +52,4 @@ def test_only_the_default_precision_rounds(precision):
     x = jnp.ones((2, 16), jnp.bfloat16).at[1, :8].add(2**-7)
     kernel = jnp.ones((1, 16, 16), jnp.bfloat16).at[:, 8:].set(-1)
     y = jax_deform.deform_conv(x[None], np.full((1, 2, 1, 1, 1), 0.5, np.float32), kernel, precision=precision)
-    rounded = precision == "default" and cpu.extension.instruction_set == "avx512_bf16"
-    np.testing.assert_array_equal(np.asarray(y[0, 0], np.float32), 0 if rounded else 8 * 2**-8)
+    np.testing.assert_array_equal(np.asarray(y[0, 0], np.float32), 0 if precision == "default" else 8 * 2**-8)
