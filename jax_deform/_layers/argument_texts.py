@@ -1,7 +1,10 @@
-"""Descriptions of the layers' arguments that more than one framework declares. `options` describes its own."""
+"""Descriptions of the layers' arguments, except this library's options, which `options` describes."""
 
-FRAMEWORKS = """
+from typing import NamedTuple
+
+CONSTRUCTORS = """
 in_features: The number of input channels.
+guide_features: The channels of the `guide` that calls will give. None means `in_features`.
 out_features: The number of output channels.
 features: The number of output channels.
 kernel_size: The window's size: an int for every spatial axis, or one for each. Its taps number `K`.
@@ -32,30 +35,22 @@ parent: The enclosing module, which Linen sets.
 name: The module's name in the tree of parameters; by default it comes from the class.
 """
 
-# For the layers whose names hold the key.
-CONSTRUCTOR_VARIANTS = {
-    "Transpose": """
-strides: How many times larger the output is on each axis: an int, or one per spatial axis. None means 1.
-stride: How many times larger the output is on each axis: an int, or one per spatial axis.
-padding: "SAME", "VALID", or explicit padding, as in the plain transposed layer.
-kernel_init: Initialises the kernel, `(*kernel_size, input channels, output channels)` without `transpose_kernel`.
-w_init: Initialises `w`, `(*kernel_shape, output channels, input channels)`. None gives Haiku's truncated normal.
-offset_groups: `G`, the number of groups of output channels with offsets of their own. It divides the output channels.
-boundary: Where a write outside the output goes. "zeros" drops it; "edge", "wrap", "reflect" and "symmetric" bring it
-    back inside. One string, or one per axis.
-reproducible: Whether the kernels' result and gradients on CUDA must have the same bits on every run.
-""",
-    "Depth": """
-padding: "SAME", "SAME_LOWER", "VALID", or explicit padding, as in the plain layer.
-""",
-    "Equi": """
-kernel_size: An int or `(kh, kw)`, with `kw < W / 2`.
-kernel_shape: An int or `(kh, kw)`, with `kw < W / 2`.
-padding: Must be "SAME".
-kernel_dilation: Must be 1.
-rate: Must be 1.
-""",
-}
+HAIKU_CONSTRUCTORS = """
+output_channels: The number of output channels.
+kernel_shape: The window's size: an int for every spatial axis, or one for each. Its taps number `K`.
+stride: The step from one window to the next: an int, or one per spatial axis.
+rate: The step from one tap to the next: an int, or one per spatial axis.
+output_shape: The output's spatial sizes, with "SAME" or "VALID" padding. None infers them.
+padding: "SAME", "SAME_LOWER", "VALID", one (low, high) pair or one per axis, or functions from `hk.pad`.
+    "CIRCULAR" and "REFLECT" also wrap or mirror what moved taps read. `hk.pad.causal`, or "CAUSAL" in 1-D, also
+    keeps every tap from reading the future.
+with_bias: Whether to add a bias, with one number for each output channel.
+w_init: Initialises `w`, `(*kernel_shape, input channels / feature_group_count, output channels)`. None gives
+    Haiku's truncated normal.
+b_init: Initialises `b`. None gives zeros.
+data_format: The layout of `x`, `guide`, `depth` and the result: channels last, as in "NHWC", or first, as in
+    "NCHW". Shapes are given here with channels last.
+"""
 
 CALLS = """
 x: `(*batch, *in, C)`: the input.
@@ -68,22 +63,68 @@ mask: `(*batch, *grid, G, K)`: multiplies each tap as it is. It needs `offset`; 
 precision: Of the matrix products, as in `jax.lax`.
 """
 
-CALL_VARIANTS = {
-    "Equi": """
+
+class Family(NamedTuple):
+    """What related layers share in their docstrings, in every framework."""
+
+    example: str  # The NNX layer whose docstring has the family's example.
+    constructor: str = ""  # Overrides the descriptions of the constructor's arguments.
+    call: str = ""  # Overrides `CALLS`.
+
+
+CONVOLUTION = Family(example="DeformConv2D")
+
+TRANSPOSED = Family(
+    example="DeformConvTranspose2D",
+    constructor="""
+strides: How many times larger the output is on each axis: an int, or one per spatial axis. None means 1.
+stride: How many times larger the output is on each axis: an int, or one per spatial axis.
+padding: "SAME", "VALID", or explicit padding, as in the plain transposed layer.
+kernel_init: Initialises the kernel, `(*kernel_size, input channels, output channels)` without `transpose_kernel`.
+w_init: Initialises `w`, `(*kernel_shape, output channels, input channels)`. None gives Haiku's truncated normal.
+offset_groups: `G`, the number of groups of output channels with offsets of their own. It divides the output channels.
+boundary: Where a write outside the output goes. "zeros" drops it; "edge", "wrap", "reflect" and "symmetric" bring it
+    back inside. One string, or one per axis.
+reproducible: Whether the kernels' result and gradients on CUDA must have the same bits on every run.
+""",
+)
+
+DEPTH = Family(
+    example="DepthDeformConv2D",
+    constructor='padding: "SAME", "SAME_LOWER", "VALID", or explicit padding, as in the plain layer.',
+)
+
+PANORAMA = Family(
+    example="EquiConv2D",
+    constructor="""
+kernel_size: An int or `(kh, kw)`, with `kw < W / 2`.
+kernel_shape: An int or `(kh, kw)`, with `kw < W / 2`.
+padding: Must be "SAME".
+kernel_dilation: Must be 1.
+rate: Must be 1.
+""",
+    call="""
 x: `(*batch, H, W, C)`: an equirectangular panorama.
 """,
-    "DCN": """
-x: `(*batch, H, W, C)`: the input.
-""",
-    "Attention": """
+)
+
+DCN = Family(example="DCNv3", call="x: `(*batch, H, W, C)`: the input.")
+
+ATTENTION = Family(
+    example="MultiScaleDeformAttention",
+    call="""
 query: `(*batch, Q, C)`, with any position embedding already added.
 value: `(*batch, sum of H * W, C)`: the levels' pixels end to end.
 reference: `(*batch, Q, L or 1, 2 or 4)`: points (x, y) or boxes (cx, cy, w, h), where [0, 1] spans a level.
 spatial_shapes: The static `(H, W)` of each of the `L` levels.
 mask: `(*batch, sum of H * W)`: booleans or integers, True where `value` is valid. A padding mask must be inverted.
 """,
-    "RoI": """
+)
+
+POOLING = Family(
+    example="DeformRoIAlign",
+    call="""
 x: `(*batch, H, W, C)`: the feature map.
 boxes: `(*batch, R, 4)`: each image's `R` boxes, as (x1, y1, x2, y2) in image pixels.
 """,
-}
+)

@@ -18,7 +18,7 @@ def as_float(name: str, value: Any) -> jax.Array:
 
 
 def as_features(name: str, array: Any, axes: tuple[str, ...], width: int | None = None) -> jax.Array:
-    """`array`, checked to have the shape (*batch, *axes), whose last axis has the size `width` if that is given."""
+    """`array`, checked to have the shape (*batch, *axes), with `width` channels unless `width` is None."""
     array = real_array(name, array)
     if array.ndim < len(axes):
         raise ValueError(f"{name} must have shape (*batch, {', '.join(axes)}), got {array.shape}")
@@ -44,7 +44,10 @@ def is_array(value: Any) -> bool:
 
 
 def offsets_by_keyword(*inputs: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """For a `__call__` with these arrays, which torchvision's users follow with the offset."""
+    """Decorates a `__call__` whose positional arrays are `inputs`, to explain why `layer(x, offset)` is refused.
+
+    torchvision's layer takes the offset and the mask by position, so its users try the same here.
+    """
 
     def decorate(method: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(method)
@@ -67,7 +70,10 @@ def widen(array: jax.Array) -> jax.Array:
 
 
 def saturated(coordinates: jax.Array, finite: jax.Array) -> jax.Array:
-    """Where their sources are `finite`, coordinates that overflowed become the farthest number, and so give no NaN."""
+    """Replaces a coordinate that overflowed by the largest number of its sign, since an infinite one would give NaN.
+
+    `finite` says where a coordinate was computed from finite numbers. Elsewhere an infinity stays.
+    """
     farthest = jnp.finfo(coordinates.dtype).max
     overflowed = finite & jnp.isinf(coordinates)
     return jnp.where(overflowed, jnp.where(coordinates < 0, -farthest, farthest), coordinates)

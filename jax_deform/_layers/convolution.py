@@ -1,4 +1,4 @@
-"""The convolution layers' common part, a kernel, a bias and a window, which is all that EquiConv has."""
+"""What the convolution layers share: a kernel, a bias and a window. EquiConv needs nothing more."""
 
 import math
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class ConvArguments:
     feature_group_count: int = 1
     input_dilation: IntOrInts | None = 1
     preferred_element_type: DTypeLike | None = None
-    causal_axes: Ints = ()  # Haiku's padding functions make single axes causal, at any rank.
+    causal_axes: Ints = ()  # The axes that `hk.pad.causal` pads. Flax has only "CAUSAL", in 1-D.
 
 
 class Convolution(Definition):
@@ -72,7 +72,7 @@ class Convolution(Definition):
         return math.prod(self.kernel_size)
 
     def check_width(self, in_features: int) -> None:
-        """Refuses what the operator would, before any parameter is made."""
+        """Refuses a width that the operator would refuse, before any parameter is allocated."""
         check_divides("feature_group_count", self.feature_group_count, in_features, "the input features")
         check_column(self.taps, max(in_features, self.out_features))
 
@@ -81,7 +81,7 @@ class Convolution(Definition):
         return (*self.kernel_size, in_features // self.feature_group_count, self.out_features)
 
     def _widened(self, kernel: jax.Array) -> jax.Array:
-        """An operator's result is as wide as its kernel."""
+        """The operators have no `preferred_element_type`, but a kernel in a wider dtype widens their result."""
         preferred = self.preferred_element_type
         return kernel if preferred is None else kernel.astype(_wider(kernel.dtype, preferred))
 
@@ -126,7 +126,7 @@ def dilated(kernel_size: Ints, dilation: Ints) -> Ints:
 
 
 def refuse_custom_convolution(name: str, value: object) -> None:
-    """For Flax's options that no deformable layer can honour."""
+    """Flax lets users replace `lax.conv_general_dilated`, but a deformable layer never calls that function."""
     if value not in (None, lax.conv_general_dilated):
         raise ValueError(f"{name} must keep its default, as this layer never calls it, got {value}")
 

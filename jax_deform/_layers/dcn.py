@@ -41,6 +41,7 @@ class DCNBlock(Definition, DCNWindow):
         return Conv(features, features, size, LECUN_NORMAL, (1, 1), "SAME", (1, 1), feature_group_count=features)
 
     def _gate(self, in_features: int) -> dict[str, Sublayer]:
+        """The sublayer, if any, that predicts how much of the window's centre is blended into each group's sum."""
         return (
             {"center_feature_scale_proj": Dense(in_features, self.groups, ZEROS)} if self.center_feature_scale else {}
         )
@@ -80,7 +81,7 @@ class DCNv3(DCNBlock):
     def _mix(self, run: RunSublayer, x: jax.Array) -> jax.Array:
         value = run("input_proj", x)
         context = run("dw_conv", x)
-        with jax.numpy_dtype_promotion("standard"):  # Flax's norm subtracts a float32 mean from a half-precision input.
+        with jax.numpy_dtype_promotion("standard"):  # Flax's norm mixes float32 with half precision.
             context = run("dw_norm", context)
         context = jax.nn.gelu(context, approximate=False)
         offset = self.by_group(run("offset", context))
@@ -112,6 +113,7 @@ class DCNv4(DCNBlock):
     def _mix(self, run: RunSublayer, x: jax.Array) -> jax.Array:
         value = run("value_proj", x) if self.project else x
         packed = run("offset_mask", run("offset_mask_dw", x) if self.dw_kernel_size else x)
-        value = value if self.project else value.astype(packed.dtype)  # The layer's dtype.
+        if not self.project:  # `value_proj` would have cast the values to the layer's dtype, as `packed` is.
+            value = value.astype(packed.dtype)
         aggregate = self._aggregate(value, *self.unpack(packed))
         return self._blend_center(run, aggregate, value, aggregate)

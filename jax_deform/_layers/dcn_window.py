@@ -45,7 +45,7 @@ class DCNWindow:
 
     def unpack(self, packed: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Splits DCNv4's one array, which holds 2P offsets and then P weights for each group."""
-        # The gradient of a split is one join. That of slices is a padded copy of each, and their sum.
+        # A split's gradient is one concatenation, whereas each slice's gradient would be a padded copy to add up.
         used, _ = jnp.split(packed, [self.unpadded_features], axis=-1)
         offset, weights = jnp.split(self.by_group(used), [2 * self.num_points], axis=-1)
         return offset, weights
@@ -82,10 +82,10 @@ class DCNWindow:
         )
 
     def _stretched(self, offset: jax.Array, dilation: Ints) -> jax.Array:
-        """Scales (..., K, 2) offsets, and adds what scaling the grid moves each tap by."""
+        """Scales (..., K, 2) offsets, and adds the distance that each tap moves when the grid is scaled too."""
         if isinstance(self.offset_scale, float) and self.offset_scale == 1 and not self.remove_center:
             return offset
-        scale = jnp.asarray(self.offset_scale, offset.dtype)  # It may be traced.
+        scale = jnp.asarray(self.offset_scale, offset.dtype)  # The scale may be traced.
         taps = tap_steps(self.kernel_size, dilation)
         stretch = (scale - 1) * (taps - taps[-1:] // 2).astype(offset.dtype)
         if self.remove_center:
@@ -93,7 +93,7 @@ class DCNWindow:
         return saturated(scale * offset + jnp.expand_dims(stretch, range(offset.ndim - 2)), jnp.isfinite(offset))
 
     def _to_taps(self, points: jax.Array) -> jax.Array:
-        """(..., P, c) column by column to (..., K, c) row by row, with zeros for a removed centre."""
+        """Reorders (..., P, c) points, column by column, to (..., K, c) taps, row by row. A removed centre is zeros."""
         if self.remove_center:
             before, after = jnp.split(points, 2, axis=-2)
             points = jnp.concatenate([before, jnp.zeros_like(before[..., :1, :]), after], axis=-2)

@@ -1,7 +1,7 @@
 """Gives each public layer, and its methods, an "Args:" section that covers the whole signature.
 
-A layer inherits most of its arguments. Each is described once, where it is declared or in `argument_texts`, and the
-descriptions are gathered here so that `help` and the reference show them all.
+A layer inherits most of its arguments, so their descriptions are gathered here for `help` and the reference. This
+library's options are described in `options`, and all other arguments in `argument_texts`.
 """
 
 import inspect
@@ -10,27 +10,24 @@ import textwrap
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jax_deform._layers import argument_texts
+from jax_deform._layers import argument_texts, options
 
 _SECTION = re.compile(r"\n*^Args:\n((?:    .*\n?)+)", re.MULTILINE)
 _ENTRY = re.compile(r"^(\w+): .*(?:\n    .*)*", re.MULTILINE)
 _LATER_SECTION = re.compile(r"(?=\n\n(?:Returns|Examples):\n)|\Z")
 
 
-def complete_docstrings(layers: Iterable[type[Any]]) -> None:
+def complete_docstrings(layers: Iterable[type[Any]], framework_texts: str = "") -> None:
+    """Each layer names its `Family` in `_family`. `framework_texts` replace or add to the common texts."""
     for layer in layers:
-        bases = [base for base in reversed(layer.__mro__) if base.__module__.startswith("jax_deform.")]
-        inherited = "\n".join(_arguments(base.__doc__) for base in bases)
-        texts = [argument_texts.FRAMEWORKS, inherited, *_for(layer, argument_texts.CONSTRUCTOR_VARIANTS)]
+        family: argument_texts.Family = layer._family
+        own = [_arguments(base.__doc__) for base in reversed(layer.__mro__) if base.__module__ == options.__name__]
+        texts = [argument_texts.CONSTRUCTORS, framework_texts, *own, family.constructor]
         layer.__doc__ = _completed(layer.__doc__, layer.__init__, texts)
-        for method in (layer.__call__, getattr(layer, "offsets", None)):
-            if method:
-                texts = [argument_texts.CALLS, *_for(layer, argument_texts.CALL_VARIANTS), _arguments(method.__doc__)]
-                method.__doc__ = _completed(method.__doc__, method, texts)
-
-
-def _for(layer: type, variants: dict[str, str]) -> list[str]:
-    return [text for part, text in variants.items() if part in layer.__name__]
+        if "\nExamples:\n" not in layer.__doc__:
+            layer.__doc__ += f"\n\nExamples:\n    See `jax_deform.nnx.{family.example}`."
+        for method in filter(None, (layer.__call__, getattr(layer, "offsets", None))):
+            method.__doc__ = _completed(method.__doc__, method, [argument_texts.CALLS, family.call])
 
 
 def _arguments(docstring: str | None) -> str:
@@ -39,7 +36,7 @@ def _arguments(docstring: str | None) -> str:
 
 
 def _completed(docstring: str | None, function: Callable[..., Any], texts: list[str]) -> str:
-    """Of the texts that describe an argument, the last holds."""
+    """`docstring` with an entry for each argument of `function`, from the last of `texts` that has one."""
     entries = {entry[1]: entry[0] for text in texts for entry in _ENTRY.finditer(text)}
     section = "\n".join(entries[name] for name in inspect.signature(function).parameters if name in entries)
     rest = _SECTION.sub("\n", inspect.cleandoc(docstring or "")).rstrip()

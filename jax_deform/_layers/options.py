@@ -23,12 +23,11 @@ def twice_sigmoid(logits: jax.Array) -> jax.Array:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class CommonOptions:
-    """Of every layer.
+    """The options of every layer.
 
     Args:
         implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
-        reproducible: Whether the kernels' CUDA gradients must have the same bits on every run. On the CPU they always
-            do.
+        reproducible: Whether the kernels' CUDA gradients must have the same bits on every run. The CPU's always do.
     """
 
     implementation: str | None = None
@@ -37,7 +36,7 @@ class CommonOptions:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class PredictorOptions(CommonOptions):
-    """Of the convolutions that predict their offsets.
+    """The options of the convolutions that predict their offsets.
 
     Args:
         offset_groups: `G`, the number of groups of input channels with offsets of their own. It divides the input
@@ -62,7 +61,7 @@ class PredictorOptions(CommonOptions):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class DeformOptions(PredictorOptions):
-    """Of the deformable and transposed convolutions.
+    """The options of the deformable and transposed convolutions.
 
     Args:
         boundary: What lies outside the input: "zeros", "edge", "wrap", "reflect" or "symmetric"; one string, or one per
@@ -74,11 +73,11 @@ class DeformOptions(PredictorOptions):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class DepthOptions(PredictorOptions):
-    """Of the depth-aware convolution.
+    """The options of the depth-aware convolution.
 
     Args:
         alpha: A tap is weighted by `exp(-alpha * |its difference in depth|)`.
-        gated: Whether that difference also scales its offset, as in `jax_deform.depth_deform_conv`.
+        gated: Whether a tap's difference in depth also scales its offset, as in `jax_deform.depth_deform_conv`.
     """
 
     alpha: float = 1.0
@@ -87,10 +86,10 @@ class DepthOptions(PredictorOptions):
 
 @dataclass(eq=False, repr=False)
 class DCNOptions(CommonOptions):
-    """Of DCNv3 and DCNv4.
+    """The options of DCNv3 and DCNv4.
 
     Args:
-        features: The number of output channels, which `groups` divides. In NNX it is the input's too.
+        features: The number of output channels, which `groups` divides. In NNX the input has as many.
         kernel_size: The grid of points: an int or `(kh, kw)`.
         kernel_dilation: The spacing of the grid, in pixels: an int, or one per axis. The depthwise convolution is not
             dilated.
@@ -117,7 +116,7 @@ class DCNOptions(CommonOptions):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class DCNv4Options(DCNOptions):
-    """Of DCNv4.
+    """The options of DCNv4.
 
     Args:
         dw_kernel_size: The size of a depthwise convolution that feeds the predictor of offsets and weights: an int or a
@@ -133,10 +132,10 @@ class DCNv4Options(DCNOptions):
 
 @dataclass(eq=False, repr=False)
 class AttentionOptions(CommonOptions):
-    """Of multi-scale deformable attention.
+    """The options of multi-scale deformable attention.
 
     Args:
-        features: The width of the result. In NNX it is that of the queries and the values too.
+        features: The width of the result. In NNX the queries and the values have the same width.
         num_heads: The number of heads, which divides `value_features`.
         num_levels: `L`, the number of maps in the feature pyramid.
         num_points: `P`, a head's points on a level: an int, or one for each level.
@@ -160,7 +159,7 @@ class AttentionOptions(CommonOptions):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class PoolingOptions(CommonOptions):
-    """Of both region pooling layers.
+    """The options of both region pooling layers.
 
     Args:
         output_size: The bins of each box: an int or `(Ph, Pw)`.
@@ -179,7 +178,7 @@ class PoolingOptions(CommonOptions):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class PSRoIOptions(PoolingOptions):
-    """Of position-sensitive pooling.
+    """The options of position-sensitive pooling.
 
     Args:
         group_size: The side of the grid of positions that have channels of their own, so the input has
@@ -193,7 +192,7 @@ class PSRoIOptions(PoolingOptions):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class RoIAlignOptions(PoolingOptions):
-    """Of RoIAlign.
+    """The options of RoIAlign.
 
     Args:
         sampling_ratio: The number of samples along each axis of a bin; 0 or -1 adapts to each box.

@@ -1,6 +1,7 @@
 """The region pooling layers: pool, predict offsets with an MLP, and pool again.
 
-The MLPs keep the published orders, (channel, row, column) in and (x, y) planes out, so checkpoints load as they are.
+So that checkpoints load as they are, an MLP reads a pooled box in the published order, (channel, row, column). It gives
+planes, each with one number for every bin: x offsets, y offsets, or mask logits.
 """
 
 import math
@@ -43,12 +44,12 @@ class RegionPooling(Definition):
         self.offset_scale = real_number("offset_scale", options.offset_scale)
         self.hidden_features = integer("hidden_features", options.hidden_features)
         self.modulated = flag("modulated", options.modulated)
-        # The operator would refuse this too, but only after the MLPs were allocated.
+        # The operator checks this limit too, but only after the MLPs have been allocated.
         check_limit("the number of bins in output_size", math.prod(self.output_size), MAX_PIXELS)
 
     @property
     def mlps(self) -> tuple[MLP, ...]:
-        """Together their planes are x, y and, if modulated, a mask logit."""
+        """The MLPs whose planes, joined in order, are x, y and, if modulated, a mask logit."""
         raise NotImplementedError
 
     def _pool(self, x: jax.Array, boxes: ArrayLike, offset: jax.Array | None) -> jax.Array:
@@ -109,7 +110,7 @@ class DeformPSRoIPool(RegionPooling):
         return deform_psroi_pool(
             x,
             boxes,
-            None if offset is None else offset[..., None, :],  # Of one class.
+            None if offset is None else offset[..., None, :],  # The operator has an axis of classes.
             output_size=self.output_size,
             group_size=self.group_size,
             spatial_scale=self.spatial_scale,

@@ -30,7 +30,7 @@ class PredictingConvolution(Convolution):
         self.modulated = flag("modulated", options.modulated)
         self.predict_offsets = flag("predict_offsets", options.predict_offsets)
         self.max_offset = None if options.max_offset is None else real_number("max_offset", options.max_offset)
-        if isinstance(self.max_offset, float) and self.max_offset <= 0:  # It may be traced.
+        if isinstance(self.max_offset, float) and self.max_offset <= 0:  # A traced bound is no float.
             raise ValueError(f"max_offset must be positive or None, got {self.max_offset}")
         self.offset_activation = options.offset_activation
         if self.offset_activation is not None and not callable(self.offset_activation):
@@ -114,13 +114,14 @@ class PredictingConvolution(Convolution):
         return offset, self.mask_activation(logits.reshape(taps)) if self.modulated else None
 
     def _clamp_to_past(self, offset: jax.Array) -> jax.Array:
+        """On a causal axis a tap may move forward as far as its window's last tap, which is the present."""
         if offset.shape[-2:] != (self.taps, self.rank):
             raise ValueError(f"offset must have shape (*batch, *out, G, {self.taps}, {self.rank}), got {offset.shape}")
         offset = widen(offset)
         room = tap_steps(self.kernel_size, self.kernel_dilation)[::-1].astype(offset.dtype)
         is_causal = jnp.array([[axis in self.causal_axes for axis in range(self.rank)]])
         limit = jnp.expand_dims(jnp.where(is_causal, room, jnp.inf), range(offset.ndim - 2))
-        # No gradient at the limit itself, where the slope is towards the next, future sample.
+        # An offset at its limit gets no gradient, because the slope there would read the next, future sample.
         return jnp.where(offset < limit, offset, jax.lax.stop_gradient(jnp.minimum(offset, limit)))
 
 

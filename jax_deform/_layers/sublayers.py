@@ -14,7 +14,7 @@ from jax_deform._core.geometry import Pads
 Initializer = Callable[..., jax.Array]
 Padding = str | Pads
 
-# Flax's paddings that continue the image, each with its `boundary`, which is also its mode in `jnp.pad`.
+# Flax's paddings that repeat or mirror the image. Each value is both our `boundary` and a mode of `jnp.pad`.
 PADDING_BOUNDARIES: dict[Padding, str] = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 
 LECUN_NORMAL: Initializer = initializers.lecun_normal()
@@ -63,12 +63,12 @@ class LayerNorm:
 
 Sublayer = Dense | Conv | LayerNorm
 
-# Applies the sublayer of the given name to an array. It is all that the maths knows of a framework.
+# Applies the sublayer of the given name to an array. A layer's maths reaches its framework only through this function.
 RunSublayer = Callable[[str, jax.Array], jax.Array]
 
 
 def with_whole_features(run: RunSublayer) -> RunSublayer:
-    """On an explicit mesh, gathers the channels that a sharded input or sharded parameters would leave divided."""
+    """`run`, with the channels of each sublayer's input and result gathered if an explicit mesh divides them."""
 
     def whole(array: jax.Array) -> jax.Array:
         return whole_examples(array, array.ndim - 1)

@@ -1,4 +1,8 @@
-"""The transposed layers: from the frameworks' conventions, which are `lax.conv_transpose`'s, to the adjoint's."""
+"""The transposed layers.
+
+The frameworks follow `lax.conv_transpose`, which convolves a dilated input. `deform_conv_transpose` is instead the
+adjoint of a forward convolution, and takes that convolution's kernel and padding, so both are translated here.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +25,7 @@ class DeformConvTranspose(PredictingConvolution):
         options: DeformOptions,
         conv: ConvArguments,
         *,
-        transpose_kernel: bool = False,  # The kernel is the adjoint convolution's: not flipped, and (*k, out, in).
+        transpose_kernel: bool = False,  # The kernel is the forward convolution's: not flipped, and (*k, out, in).
         outputs_first: bool = False,  # Haiku's layout: (*k, out, in), yet flipped.
         output_shape: IntOrInts | None = None,
     ) -> None:
@@ -37,7 +41,7 @@ class DeformConvTranspose(PredictingConvolution):
         check_divides("offset_groups", self.offset_groups, self.out_features, "the output features")
 
     def _check_offset_groups(self, in_features: int) -> None:
-        """Offsets move where outputs are written, so their groups need not divide the inputs."""
+        """Offsets move where outputs are written, so `offset_groups` need not divide the input features."""
 
     def kernel_shape(self, in_features: int) -> Ints:
         *window, inputs, outputs = super().kernel_shape(in_features)

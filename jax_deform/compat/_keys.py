@@ -119,11 +119,11 @@ def _check_point_scales(definition: attention.MultiScaleDeformAttention, checkpo
     for key in filter(checkpoint.__contains__, ("n_points_scale", "num_points_scale")):
         with jax.ensure_compile_time_eval():
             scales = checkpoint.read(key, checkpoint.shape(key), "", "")
-        if isinstance(scales, jax.core.Tracer):  # Only its shape is known.
+        if isinstance(scales, jax.core.Tracer):  # A traced array has only a shape to check.
             checkpoint.read(key, counts.shape, "", "num_levels and num_points")
             continue
         stored = np.asarray(scales, np.float64)
-        if stored.shape != counts.shape or not np.allclose(stored * counts, 1, rtol=2**-8):  # It may be bfloat16.
+        if stored.shape != counts.shape or not np.allclose(stored * counts, 1, rtol=2**-8):  # Loose, for bfloat16.
             points = _level_points(stored.ravel())
             fix = f"build it with num_levels={len(points)}, num_points={points}" if points else "check the checkpoint"
             raise ValueError(

@@ -31,7 +31,7 @@ def _read(framework: str, layer: Any, state_dict: Mapping[str, Any], prefix: str
 
 
 def _placed_like(old: Any, value: jax.Array) -> jax.Array:
-    """`value` with the sharding of the parameter that it replaces, which may be abstract or traced."""
+    """`value` with the sharding of `old`, the parameter that it replaces. `old` may be abstract or traced."""
     if isinstance(old, jax.core.Tracer):
         sharding = jax.typeof(old).sharding
         return jax.sharding.reshard(value, sharding) if any(sharding.spec) else value

@@ -5,6 +5,7 @@ from jax_deform._layers.extras import require_framework as _require_framework
 
 _require_framework("haiku", extra="haiku")
 
+from jax_deform._layers.argument_texts import HAIKU_CONSTRUCTORS as _HAIKU_CONSTRUCTORS
 from jax_deform._layers.docstrings import complete_docstrings as _complete_docstrings
 from jax_deform.haiku._blocks import DCNv3, DCNv4, DeformPSRoIPool, DeformRoIAlign, MultiScaleDeformAttention
 from jax_deform.haiku._convolutions import (
@@ -33,7 +34,7 @@ __all__ = [
     "EquiConv2D",
     "MultiScaleDeformAttention",
 ]
-_complete_docstrings(globals()[name] for name in __all__)
+_complete_docstrings([globals()[name] for name in __all__], _HAIKU_CONSTRUCTORS)
 
 
 def __dir__() -> list[str]:

@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_deform._layers import attention, dcn, options, pooling
+from jax_deform._layers import argument_texts, attention, dcn, options, pooling
 from jax_deform._layers.arrays import as_image
 from jax_deform._layers.definition import Definition
 from jax_deform._layers.plain_conv import fastest_conv
@@ -29,6 +29,8 @@ class _Block(hk.Module):
 
 
 class _DCN(_Block):
+    _family = argument_texts.DCN
+
     @hk.transparent
     def _definition(self, precision: lax.PrecisionLike = None) -> dcn.DCNBlock:
         raise NotImplementedError
@@ -48,19 +50,6 @@ class DCNv3(options.DCNOptions, _DCN):
     """InternImage's block: `(*batch, H, W, C)` to `(*batch, H, W, features)`.
 
     It projects the input, takes a softmax-weighted sum of each group's displaced points, and projects again.
-
-    Examples:
-        >>> import haiku as hk
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.haiku import DCNv3
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> def forward(x):
-        ...     return DCNv3(2, groups=2)(x)
-        >>> model = hk.transform(forward)
-        >>> params = model.init(jax.random.key(0), x)
-        >>> model.apply(params, None, x).shape
-        (1, 8, 8, 2)
     """
 
     @hk.transparent
@@ -73,19 +62,6 @@ class DCNv4(options.DCNv4Options, _DCN):
     """`DCNv3` with one predictor and no softmax: `(*batch, H, W, C)` to `(*batch, H, W, features)`.
 
     The points' weights start at zero, as published.
-
-    Examples:
-        >>> import haiku as hk
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.haiku import DCNv4
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> def forward(x):
-        ...     return DCNv4(2, groups=2)(x)
-        >>> model = hk.transform(forward)
-        >>> params = model.init(jax.random.key(0), x)
-        >>> model.apply(params, None, x).shape
-        (1, 8, 8, 2)
     """
 
     @hk.transparent
@@ -98,22 +74,9 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
     """Deformable DETR's attention: queries of `(*batch, Q, C)` to `(*batch, Q, features)`.
 
     Each head of a query reads `num_points` points on each of `num_levels` maps.
-
-    Examples:
-        >>> import haiku as hk
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.haiku import MultiScaleDeformAttention
-        >>> query, value = jnp.ones((1, 5, 2)), jnp.ones((1, 4 * 4 + 2 * 2, 2))
-        >>> reference = jnp.full((1, 5, 1, 2), 0.5)  # Every query looks about the middle.
-        >>> def forward(query, value, reference):
-        ...     layer = MultiScaleDeformAttention(2, num_heads=2, num_levels=2)
-        ...     return layer(query, value, reference, ((4, 4), (2, 2)))
-        >>> model = hk.transform(forward)
-        >>> params = model.init(jax.random.key(0), query, value, reference)
-        >>> model.apply(params, None, query, value, reference).shape
-        (1, 5, 2)
     """
+
+    _family = argument_texts.ATTENTION
 
     @hk.transparent
     def _definition(self, precision: lax.PrecisionLike = None) -> attention.MultiScaleDeformAttention:
@@ -141,6 +104,8 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
 
 
 class _RegionPooling(_Block):
+    _family = argument_texts.POOLING
+
     @hk.transparent
     def _definition(self, precision: lax.PrecisionLike = None) -> pooling.RegionPooling:
         raise NotImplementedError
@@ -160,20 +125,6 @@ class DeformPSRoIPool(options.PSRoIOptions, _RegionPooling):
     """Pools with `jax_deform.deform_psroi_pool`, predicts an offset for each bin with an MLP, and pools again.
 
     From `(*batch, H, W, D * group_size**2)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, D)`.
-
-    Examples:
-        >>> import haiku as hk
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.haiku import DeformPSRoIPool
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> boxes = jnp.array([[[0.0, 1.0, 6.0, 5.0]]])
-        >>> def forward(x, boxes):
-        ...     return DeformPSRoIPool(output_size=2, group_size=1, hidden_features=8)(x, boxes)
-        >>> model = hk.transform(forward)
-        >>> params = model.init(jax.random.key(0), x, boxes)
-        >>> model.apply(params, None, x, boxes).shape
-        (1, 1, 2, 2, 2)
     """
 
     @hk.transparent
@@ -186,20 +137,6 @@ class DeformRoIAlign(options.RoIAlignOptions, _RegionPooling):
     """Pools with `jax_deform.deform_roi_align`, predicts an offset for each bin with an MLP, and pools again.
 
     From `(*batch, H, W, C)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, C)`.
-
-    Examples:
-        >>> import haiku as hk
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.haiku import DeformRoIAlign
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> boxes = jnp.array([[[0.0, 1.0, 6.0, 5.0]]])
-        >>> def forward(x, boxes):
-        ...     return DeformRoIAlign(output_size=2, hidden_features=8)(x, boxes)
-        >>> model = hk.transform(forward)
-        >>> params = model.init(jax.random.key(0), x, boxes)
-        >>> model.apply(params, None, x, boxes).shape
-        (1, 1, 2, 2, 2)
     """
 
     @hk.transparent

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jax_deform._core.arguments import IntOrInts
 from jax_deform._core.arrays import spatial_axes
 from jax_deform._core.geometry import Padding
-from jax_deform._layers import convolution, deformable, options, transposed
+from jax_deform._layers import argument_texts, convolution, deformable, options, transposed
 from jax_deform._layers.arrays import as_features, as_float, as_image, offsets_by_keyword
 from jax_deform._layers.convolution import ConvArguments
 from jax_deform._layers.plain_conv import ConvHook, fastest_conv
@@ -24,24 +24,7 @@ from jax_deform.haiku._sublayers import runner
 
 
 class _Convolution(hk.Module):
-    """Subclasses declare the fields, as their order differs.
-
-    Args:
-        output_channels: The number of output channels.
-        kernel_shape: The window's size: an int for every spatial axis, or one for each. Its taps number `K`.
-        stride: The step from one window to the next: an int, or one per spatial axis.
-        rate: The step from one tap to the next: an int, or one per spatial axis.
-        output_shape: The output's spatial sizes, with "SAME" or "VALID" padding. None infers them.
-        padding: "SAME", "SAME_LOWER", "VALID", one (low, high) pair or one per axis, or functions from `hk.pad`.
-            "CIRCULAR" and "REFLECT" also wrap or mirror what moved taps read. `hk.pad.causal`, or "CAUSAL" in 1-D, also
-            keeps every tap from reading the future.
-        with_bias: Whether to add a bias, with one number for each output channel.
-        w_init: Initialises `w`, `(*kernel_shape, input channels / feature_group_count, output channels)`. None gives
-            Haiku's truncated normal.
-        b_init: Initialises `b`. None gives zeros.
-        data_format: The layout of `x`, `guide`, `depth` and the result: channels last, as in "NHWC", or first, as in
-            "NCHW". Shapes are given here with channels last.
-    """
+    """Subclasses declare the dataclass fields, which plain and transposed layers take in different orders."""
 
     _rank: ClassVar[int] = 2
 
@@ -60,7 +43,7 @@ class _Convolution(hk.Module):
         raise NotImplementedError
 
 
-# These are not methods, because a mixed-precision policy casts the arguments and the result of every method.
+# The helpers below are functions, because a mixed-precision policy casts the arguments and result of every method.
 
 
 def _channels_last(layer: _Convolution, name: str, image: ArrayLike) -> jax.Array:
@@ -204,12 +187,16 @@ class _Deformable(options.DeformOptions, _Convolution):
 
 
 class _DeformConv(_Deformable, _Conv):
+    _family = argument_texts.CONVOLUTION
+
     @hk.transparent
     def _definition(self, precision: lax.PrecisionLike = None) -> deformable.DeformConv:
         return deformable.DeformConv(self, self._arguments(precision))
 
 
 class _DeformConvTranspose(_Deformable, _ConvTranspose):
+    _family = argument_texts.TRANSPOSED
+
     @hk.transparent
     def _definition(self, precision: lax.PrecisionLike = None) -> transposed.DeformConvTranspose:
         shape = None if self.output_shape is None else sizes("output_shape", self.output_shape, self._rank)
@@ -218,21 +205,7 @@ class _DeformConvTranspose(_Deformable, _ConvTranspose):
 
 @dataclass(eq=False, repr=False)
 class DeformConv1D(_DeformConv):
-    """`DeformConv2D` for sequences: `(*batch, W, C)` to `(*batch, Wo, output_channels)`.
-
-    Examples:
-        >>> import haiku as hk
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.haiku import DeformConv1D
-        >>> x = jnp.ones((1, 8, 2))
-        >>> def forward(x):
-        ...     return DeformConv1D(4, kernel_shape=3, padding="CAUSAL")(x)
-        >>> model = hk.transform(forward)
-        >>> params = model.init(jax.random.key(0), x)
-        >>> model.apply(params, None, x).shape
-        (1, 8, 4)
-    """
+    """`DeformConv2D` for sequences: `(*batch, W, C)` to `(*batch, Wo, output_channels)`."""
 
     _rank = 1
 
@@ -263,21 +236,7 @@ class DeformConv2D(_DeformConv):
 
 @dataclass(eq=False, repr=False)
 class DeformConv3D(_DeformConv):
-    """`DeformConv2D` for volumes: `(*batch, D, H, W, C)` to `(*batch, Do, Ho, Wo, output_channels)`.
-
-    Examples:
-        >>> import haiku as hk
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.haiku import DeformConv3D
-        >>> x = jnp.ones((1, 2, 8, 8, 2))
-        >>> def forward(x):
-        ...     return DeformConv3D(4, kernel_shape=(1, 3, 3), w_init=jnp.zeros)(x)
-        >>> model = hk.transform(forward)
-        >>> params = model.init(jax.random.key(0), x)
-        >>> model.apply(params, None, x).shape
-        (1, 2, 8, 8, 4)
-    """
+    """`DeformConv2D` for volumes: `(*batch, D, H, W, C)` to `(*batch, Do, Ho, Wo, output_channels)`."""
 
     _rank = 3
 
@@ -286,21 +245,7 @@ class DeformConv3D(_DeformConv):
 
 @dataclass(eq=False, repr=False)
 class DeformConvTranspose1D(_DeformConvTranspose):
-    """`DeformConvTranspose2D` for sequences: `(*batch, W, C)` to `(*batch, Wo, output_channels)`.
-
-    Examples:
-        >>> import haiku as hk
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.haiku import DeformConvTranspose1D
-        >>> x = jnp.ones((1, 8, 2))
-        >>> def forward(x):
-        ...     return DeformConvTranspose1D(4, kernel_shape=3, stride=2)(x)
-        >>> model = hk.transform(forward)
-        >>> params = model.init(jax.random.key(0), x)
-        >>> model.apply(params, None, x).shape
-        (1, 16, 4)
-    """
+    """`DeformConvTranspose2D` for sequences: `(*batch, W, C)` to `(*batch, Wo, output_channels)`."""
 
     _rank = 1
 
@@ -313,39 +258,12 @@ class DeformConvTranspose2D(_DeformConvTranspose):
 
     It takes the arguments of `hk.Conv2DTranspose`, and equals it until it is trained. Offsets,
     `(*batch, H, W, G, K, 2)`, move where each input pixel is written. The predictor is pointwise.
-
-    Examples:
-        >>> import haiku as hk
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.haiku import DeformConvTranspose2D
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> def forward(x):
-        ...     return DeformConvTranspose2D(4, kernel_shape=3, stride=2)(x)
-        >>> model = hk.transform(forward)
-        >>> params = model.init(jax.random.key(0), x)
-        >>> model.apply(params, None, x).shape
-        (1, 16, 16, 4)
     """
 
 
 @dataclass(eq=False, repr=False)
 class DeformConvTranspose3D(_DeformConvTranspose):
-    """`DeformConvTranspose2D` for volumes: `(*batch, D, H, W, C)` to `(*batch, Do, Ho, Wo, output_channels)`.
-
-    Examples:
-        >>> import haiku as hk
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.haiku import DeformConvTranspose3D
-        >>> x = jnp.ones((1, 2, 8, 8, 2))
-        >>> def forward(x):
-        ...     return DeformConvTranspose3D(4, 2, stride=2, w_init=jnp.zeros)(x)
-        >>> model = hk.transform(forward)
-        >>> params = model.init(jax.random.key(0), x)
-        >>> model.apply(params, None, x).shape
-        (1, 4, 16, 16, 4)
-    """
+    """`DeformConvTranspose2D` for volumes: `(*batch, D, H, W, C)` to `(*batch, Do, Ho, Wo, output_channels)`."""
 
     _rank = 3
 
@@ -357,21 +275,9 @@ class DepthDeformConv2D(options.DepthOptions, _Conv):
     """A `DeformConv2D` whose taps count less the further their depth is from that of the window's centre.
 
     From `(*batch, H, W, C)` and a depth of `(*batch, H, W, 1)` to `(*batch, Ho, Wo, output_channels)`.
-
-    Examples:
-        >>> import haiku as hk
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.haiku import DepthDeformConv2D
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> depth = jnp.ones((1, 8, 8, 1))
-        >>> def forward(x, depth):
-        ...     return DepthDeformConv2D(4, kernel_shape=3, alpha=2.0)(x, depth)
-        >>> model = hk.transform(forward)
-        >>> params = model.init(jax.random.key(0), x, depth)
-        >>> model.apply(params, None, x, depth).shape
-        (1, 8, 8, 4)
     """
+
+    _family = argument_texts.DEPTH
 
     @hk.transparent
     def _definition(self, precision: lax.PrecisionLike = None) -> deformable.DepthDeformConv:
@@ -422,20 +328,9 @@ class EquiConv2D(options.CommonOptions, _Conv):
     """`hk.Conv2D` on the sphere of a panorama: `(*batch, H, W, C)` to `(*batch, Ho, Wo, output_channels)`.
 
     Its offsets are fixed, so its parameters are those of `hk.Conv2D`.
-
-    Examples:
-        >>> import haiku as hk
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.haiku import EquiConv2D
-        >>> x = jnp.ones((1, 4, 8, 2))
-        >>> def forward(x):
-        ...     return EquiConv2D(4, kernel_shape=3)(x)
-        >>> model = hk.transform(forward)
-        >>> params = model.init(jax.random.key(0), x)
-        >>> model.apply(params, None, x).shape
-        (1, 4, 8, 4)
     """
+
+    _family = argument_texts.PANORAMA
 
     @hk.transparent
     def _definition(self, precision: lax.PrecisionLike = None) -> convolution.EquiConv:

@@ -19,7 +19,7 @@ from jax_deform._layers.predicting import centred_padding
 def runner(definition: Definition, in_features: int, convolve: ConvHook) -> sublayers.RunSublayer:
     """Declares each sublayer when it is run, as a child of the module whose method is running."""
     described = definition.sublayers(in_features)
-    precision: Any = definition.precision  # Haiku's type for it is narrower than JAX's.
+    precision: Any = definition.precision  # Haiku annotates precisions more narrowly than JAX does.
 
     def run(name: str, x: jax.Array) -> jax.Array:
         x = as_float(name, x)  # Haiku gives parameters the dtype of their input.
@@ -38,7 +38,7 @@ def runner(definition: Definition, in_features: int, convolve: ConvHook) -> subl
 
 def _initializer(init: sublayers.Initializer) -> hk.initializers.Initializer:
     if init is sublayers.ZEROS:
-        return jnp.zeros  # Draws no key, which leaves every later layer's weights as in the plain network.
+        return jnp.zeros  # Draws no key, so later layers get the same weights as with a plain convolution here.
     return lambda shape, dtype: init(hk.next_rng_key(), tuple(shape), dtype)
 
 

@@ -8,7 +8,7 @@ from flax import linen as nn
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_deform._layers import attention, dcn, options, pooling
+from jax_deform._layers import argument_texts, attention, dcn, options, pooling
 from jax_deform._layers.arrays import as_image
 from jax_deform._layers.plain_conv import fastest_conv
 from jax_deform._layers.sublayers import RunSublayer
@@ -27,6 +27,8 @@ class _Block(Layer, kw_only=True):
 
 
 class _DCN(options.DCNOptions, _Block):
+    _family = argument_texts.DCN
+
     @nn.nowrap
     def _definition(self) -> dcn.DCNBlock:
         raise NotImplementedError
@@ -46,16 +48,6 @@ class DCNv3(_DCN):
     """InternImage's block: `(*batch, H, W, C)` to `(*batch, H, W, features)`.
 
     It projects the input, takes a softmax-weighted sum of each group's displaced points, and projects again.
-
-    Examples:
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.linen import DCNv3
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> layer = DCNv3(2, groups=2)
-        >>> variables = layer.init(jax.random.key(0), x)
-        >>> layer.apply(variables, x).shape
-        (1, 8, 8, 2)
     """
 
     @nn.nowrap
@@ -67,16 +59,6 @@ class DCNv4(options.DCNv4Options, _DCN):
     """`DCNv3` with one predictor and no softmax: `(*batch, H, W, C)` to `(*batch, H, W, features)`.
 
     The points' weights start at zero, as published.
-
-    Examples:
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.linen import DCNv4
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> layer = DCNv4(2, groups=2)
-        >>> variables = layer.init(jax.random.key(0), x)
-        >>> layer.apply(variables, x).shape
-        (1, 8, 8, 2)
     """
 
     @nn.nowrap
@@ -88,18 +70,9 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
     """Deformable DETR's attention: queries of `(*batch, Q, C)` to `(*batch, Q, features)`.
 
     Each head of a query reads `num_points` points on each of `num_levels` maps.
-
-    Examples:
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.linen import MultiScaleDeformAttention
-        >>> query, value = jnp.ones((1, 5, 2)), jnp.ones((1, 4 * 4 + 2 * 2, 2))
-        >>> reference = jnp.full((1, 5, 1, 2), 0.5)  # Every query looks about the middle.
-        >>> layer = MultiScaleDeformAttention(2, num_heads=2, num_levels=2)
-        >>> variables = layer.init(jax.random.key(0), query, value, reference, ((4, 4), (2, 2)))
-        >>> layer.apply(variables, query, value, reference, ((4, 4), (2, 2))).shape
-        (1, 5, 2)
     """
+
+    _family = argument_texts.ATTENTION
 
     @nn.nowrap
     def _definition(self) -> attention.MultiScaleDeformAttention:
@@ -125,6 +98,8 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
 
 
 class _RegionPooling(_Block):
+    _family = argument_texts.POOLING
+
     @nn.nowrap
     def _definition(self) -> pooling.RegionPooling:
         raise NotImplementedError
@@ -144,17 +119,6 @@ class DeformPSRoIPool(options.PSRoIOptions, _RegionPooling):
     """Pools with `jax_deform.deform_psroi_pool`, predicts an offset for each bin with an MLP, and pools again.
 
     From `(*batch, H, W, D * group_size**2)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, D)`.
-
-    Examples:
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.linen import DeformPSRoIPool
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> boxes = jnp.array([[[0.0, 1.0, 6.0, 5.0]]])
-        >>> layer = DeformPSRoIPool(output_size=2, group_size=1, hidden_features=8)
-        >>> variables = layer.init(jax.random.key(0), x, boxes)
-        >>> layer.apply(variables, x, boxes).shape
-        (1, 1, 2, 2, 2)
     """
 
     @nn.nowrap
@@ -166,17 +130,6 @@ class DeformRoIAlign(options.RoIAlignOptions, _RegionPooling):
     """Pools with `jax_deform.deform_roi_align`, predicts an offset for each bin with an MLP, and pools again.
 
     From `(*batch, H, W, C)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, C)`.
-
-    Examples:
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.linen import DeformRoIAlign
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> boxes = jnp.array([[[0.0, 1.0, 6.0, 5.0]]])
-        >>> layer = DeformRoIAlign(output_size=2, hidden_features=8)
-        >>> variables = layer.init(jax.random.key(0), x, boxes)
-        >>> layer.apply(variables, x, boxes).shape
-        (1, 1, 2, 2, 2)
     """
 
     @nn.nowrap

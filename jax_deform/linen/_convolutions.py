@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_deform._core.arguments import IntOrInts
 from jax_deform._core.geometry import Padding
-from jax_deform._layers import convolution, deformable, options, transposed
+from jax_deform._layers import argument_texts, convolution, deformable, options, transposed
 from jax_deform._layers.arrays import as_image, offsets_by_keyword
 from jax_deform._layers.convolution import ConvArguments, refuse_custom_convolution
 from jax_deform._layers.plain_conv import ConvHook, fastest_conv
@@ -102,7 +102,7 @@ class _ConvTranspose(Layer):
 def _operands(
     layer: _Conv | _ConvTranspose, definition: convolution.Convolution, x: ArrayLike
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """x, the kernel and the bias. It declares the parameters, so it belongs in a compact method."""
+    """x, the kernel and the bias. Call this function from a compact method, as it declares parameters."""
     x, bias = as_image("x", x, definition.rank), None
     kernel = layer.param("kernel", layer.kernel_init, definition.kernel_shape(x.shape[-1]), layer.param_dtype)
     if definition.use_bias:
@@ -127,7 +127,7 @@ def _offsets(
 class _Deformable(options.DeformOptions, Layer):
     @nn.nowrap
     def _plain(self) -> _Conv | _ConvTranspose:
-        """This layer, as the holder of the plain convolution's arguments."""
+        """`self`, typed as the subclass that has the plain convolution's arguments."""
         assert isinstance(self, _Conv | _ConvTranspose)
         return self
 
@@ -172,30 +172,23 @@ class _Deformable(options.DeformOptions, Layer):
 
 
 class _DeformConv(_Deformable, _Conv):
+    _family = argument_texts.CONVOLUTION
+
     @nn.nowrap
     def _definition(self) -> deformable.DeformConv:
         return deformable.DeformConv(self, self._arguments())
 
 
 class _DeformConvTranspose(_Deformable, _ConvTranspose):
+    _family = argument_texts.TRANSPOSED
+
     @nn.nowrap
     def _definition(self) -> transposed.DeformConvTranspose:
         return transposed.DeformConvTranspose(self, self._arguments(), transpose_kernel=self.transpose_kernel)
 
 
 class DeformConv1D(_DeformConv):
-    """`DeformConv2D` for sequences: `(*batch, W, C)` to `(*batch, Wo, features)`.
-
-    Examples:
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.linen import DeformConv1D
-        >>> x = jnp.ones((1, 8, 2))
-        >>> layer = DeformConv1D(4, kernel_size=3, padding="CAUSAL")
-        >>> variables = layer.init(jax.random.key(0), x)
-        >>> layer.apply(variables, x).shape
-        (1, 8, 4)
-    """
+    """`DeformConv2D` for sequences: `(*batch, W, C)` to `(*batch, Wo, features)`."""
 
     _rank = 1
 
@@ -222,35 +215,13 @@ class DeformConv2D(_DeformConv):
 
 
 class DeformConv3D(_DeformConv):
-    """`DeformConv2D` for volumes: `(*batch, D, H, W, C)` to `(*batch, Do, Ho, Wo, features)`.
-
-    Examples:
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.linen import DeformConv3D
-        >>> x = jnp.ones((1, 2, 8, 8, 2))
-        >>> layer = DeformConv3D(4, kernel_size=(1, 3, 3), kernel_init=jax.nn.initializers.zeros)
-        >>> variables = layer.init(jax.random.key(0), x)
-        >>> layer.apply(variables, x).shape
-        (1, 2, 8, 8, 4)
-    """
+    """`DeformConv2D` for volumes: `(*batch, D, H, W, C)` to `(*batch, Do, Ho, Wo, features)`."""
 
     _rank = 3
 
 
 class DeformConvTranspose1D(_DeformConvTranspose):
-    """`DeformConvTranspose2D` for sequences: `(*batch, W, C)` to `(*batch, Wo, features)`.
-
-    Examples:
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.linen import DeformConvTranspose1D
-        >>> x = jnp.ones((1, 8, 2))
-        >>> layer = DeformConvTranspose1D(4, kernel_size=3, strides=2)
-        >>> variables = layer.init(jax.random.key(0), x)
-        >>> layer.apply(variables, x).shape
-        (1, 16, 4)
-    """
+    """`DeformConvTranspose2D` for sequences: `(*batch, W, C)` to `(*batch, Wo, features)`."""
 
     _rank = 1
 
@@ -260,32 +231,11 @@ class DeformConvTranspose2D(_DeformConvTranspose):
 
     It takes the arguments of `linen.ConvTranspose`, and equals it until it is trained. Offsets,
     `(*batch, H, W, G, K, 2)`, move where each input pixel is written. The predictor is pointwise.
-
-    Examples:
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.linen import DeformConvTranspose2D
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> layer = DeformConvTranspose2D(4, kernel_size=3, strides=2)
-        >>> variables = layer.init(jax.random.key(0), x)
-        >>> layer.apply(variables, x).shape
-        (1, 16, 16, 4)
     """
 
 
 class DeformConvTranspose3D(_DeformConvTranspose):
-    """`DeformConvTranspose2D` for volumes: `(*batch, D, H, W, C)` to `(*batch, Do, Ho, Wo, features)`.
-
-    Examples:
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.linen import DeformConvTranspose3D
-        >>> x = jnp.ones((1, 2, 8, 8, 2))
-        >>> layer = DeformConvTranspose3D(4, 2, strides=2, kernel_init=jax.nn.initializers.zeros)
-        >>> variables = layer.init(jax.random.key(0), x)
-        >>> layer.apply(variables, x).shape
-        (1, 4, 16, 16, 4)
-    """
+    """`DeformConvTranspose2D` for volumes: `(*batch, D, H, W, C)` to `(*batch, Do, Ho, Wo, features)`."""
 
     _rank = 3
 
@@ -294,18 +244,9 @@ class DepthDeformConv2D(options.DepthOptions, _Conv):
     """A `DeformConv2D` whose taps count less the further their depth is from that of the window's centre.
 
     From `(*batch, H, W, C)` and a depth of `(*batch, H, W, 1)` to `(*batch, Ho, Wo, features)`.
-
-    Examples:
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.linen import DepthDeformConv2D
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> depth = jnp.ones((1, 8, 8, 1))
-        >>> layer = DepthDeformConv2D(4, kernel_size=3, alpha=2.0)
-        >>> variables = layer.init(jax.random.key(0), x, depth)
-        >>> layer.apply(variables, x, depth).shape
-        (1, 8, 8, 4)
     """
+
+    _family = argument_texts.DEPTH
 
     @nn.nowrap
     def _definition(self) -> deformable.DepthDeformConv:
@@ -353,17 +294,9 @@ class EquiConv2D(options.CommonOptions, _Conv):
     """`linen.Conv` on the sphere of a panorama: `(*batch, H, W, C)` to `(*batch, Ho, Wo, features)`.
 
     Its offsets are fixed, so its parameters are those of `linen.Conv`.
-
-    Examples:
-        >>> import jax
-        >>> import jax.numpy as jnp
-        >>> from jax_deform.linen import EquiConv2D
-        >>> x = jnp.ones((1, 4, 8, 2))
-        >>> layer = EquiConv2D(4, kernel_size=3)
-        >>> variables = layer.init(jax.random.key(0), x)
-        >>> layer.apply(variables, x).shape
-        (1, 4, 8, 4)
     """
+
+    _family = argument_texts.PANORAMA
 
     @nn.nowrap
     def _definition(self) -> convolution.EquiConv:

@@ -33,7 +33,7 @@ def runner(
 ) -> sublayers.RunSublayer:
     """Declares each sublayer when it is run, as a child of the module whose compact method is running."""
     described = definition.sublayers(in_features)
-    precision: Any = definition.precision  # Flax's type for it is narrower than JAX's.
+    precision: Any = definition.precision  # Flax annotates precisions more narrowly than JAX does.
 
     def run(name: str, x: jax.Array) -> jax.Array:
         match sublayer := described[name]:

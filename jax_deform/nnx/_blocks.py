@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_deform._core.arguments import integer
-from jax_deform._layers import attention, dcn, options, pooling
+from jax_deform._layers import argument_texts, attention, dcn, options, pooling
 from jax_deform._layers.arrays import as_image
 from jax_deform._layers.plain_conv import fastest_conv
 from jax_deform._layers.sublayers import RunSublayer
@@ -32,6 +32,8 @@ class _Block(Layer):
 
 
 class _DCN(options.DCNOptions, _Block):
+    _family = argument_texts.DCN
+
     def _definition(self) -> dcn.DCNBlock:
         raise NotImplementedError
 
@@ -72,15 +74,6 @@ class DCNv4(options.DCNv4Options, _DCN):
     """`DCNv3` with one predictor and no softmax: `(*batch, H, W, C)` to `(*batch, H, W, features)`.
 
     The points' weights start at zero, as published.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from flax import nnx
-        >>> from jax_deform.nnx import DCNv4
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> layer = DCNv4(2, groups=2, rngs=nnx.Rngs(0))
-        >>> layer(x).shape
-        (1, 8, 8, 2)
     """
 
     def _definition(self) -> dcn.DCNv4:
@@ -103,6 +96,8 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
         >>> layer(query, value, reference, ((4, 4), (2, 2))).shape
         (1, 5, 2)
     """
+
+    _family = argument_texts.ATTENTION
 
     def _definition(self) -> attention.MultiScaleDeformAttention:
         return attention.MultiScaleDeformAttention(self, self.precision)
@@ -130,6 +125,8 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
 
 @dataclass(eq=False, repr=False)
 class _RegionPooling(_Block):
+    _family = argument_texts.POOLING
+
     in_features: int
 
     def _definition(self) -> pooling.RegionPooling:
@@ -154,16 +151,6 @@ class DeformPSRoIPool(options.PSRoIOptions, _RegionPooling):
     """Pools with `jax_deform.deform_psroi_pool`, predicts an offset for each bin with an MLP, and pools again.
 
     From `(*batch, H, W, D * group_size**2)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, D)`.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from flax import nnx
-        >>> from jax_deform.nnx import DeformPSRoIPool
-        >>> x = jnp.ones((1, 8, 8, 2))
-        >>> boxes = jnp.array([[[0.0, 1.0, 6.0, 5.0]]])
-        >>> layer = DeformPSRoIPool(2, output_size=2, group_size=1, hidden_features=8, rngs=nnx.Rngs(0))
-        >>> layer(x, boxes).shape
-        (1, 1, 2, 2, 2)
     """
 
     def _definition(self) -> pooling.DeformPSRoIPool:

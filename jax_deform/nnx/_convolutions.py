@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_deform._core.arguments import IntOrInts, integer
 from jax_deform._core.geometry import Padding
-from jax_deform._layers import convolution, deformable, options, transposed
+from jax_deform._layers import argument_texts, convolution, deformable, options, transposed
 from jax_deform._layers.arrays import as_image, is_array, offsets_by_keyword
 from jax_deform._layers.convolution import ConvArguments, refuse_custom_convolution
 from jax_deform._layers.plain_conv import ConvHook, fastest_conv
@@ -28,7 +28,7 @@ _NO_METADATA: Metadata = MappingProxyType({})
 
 
 class _Convolution(Layer):
-    """Subclasses declare the fields, as their order differs."""
+    """Subclasses declare the dataclass fields, which plain and transposed layers take in different orders."""
 
     _rank: ClassVar[int] = 2
 
@@ -168,11 +168,7 @@ class _ConvTranspose(_Convolution):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class _Predicting(_Convolution):
-    """A convolution with a predictor.
-
-    Args:
-        guide_features: The channels of the `guide` that calls will give. None means `in_features`.
-    """
+    """A convolution with a predictor."""
 
     guide_features: int | None = None
 
@@ -180,7 +176,8 @@ class _Predicting(_Convolution):
         raise NotImplementedError
 
     def _add_predictor(self) -> None:
-        # The predictor starts at zero. Keys of its own leave every later layer's weights as in the plain network.
+        # The predictor starts at zero, so any key will do. Drawing one from the user's `rngs` would give later layers
+        # other weights than they have after a plain convolution.
         self._add_sublayers(nnx.Rngs(0), self.promote_dtype)
 
     def _input_widths(self) -> tuple[int, int]:
@@ -246,28 +243,22 @@ class _Deformable(options.DeformOptions, _Predicting):
 
 @dataclass(eq=False, repr=False)
 class _DeformConv(_Deformable, _Conv):
+    _family = argument_texts.CONVOLUTION
+
     def _definition(self) -> deformable.DeformConv:
         return deformable.DeformConv(self, self._arguments())
 
 
 @dataclass(eq=False, repr=False)
 class _DeformConvTranspose(_Deformable, _ConvTranspose):
+    _family = argument_texts.TRANSPOSED
+
     def _definition(self) -> transposed.DeformConvTranspose:
         return transposed.DeformConvTranspose(self, self._arguments(), transpose_kernel=self.transpose_kernel)
 
 
 class DeformConv1D(_DeformConv):
-    """`DeformConv2D` for sequences: `(*batch, W, in_features)` to `(*batch, Wo, out_features)`.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from flax import nnx
-        >>> from jax_deform.nnx import DeformConv1D
-        >>> x = jnp.ones((1, 8, 2))
-        >>> layer = DeformConv1D(2, 4, kernel_size=3, padding="CAUSAL", rngs=nnx.Rngs(0))
-        >>> layer(x).shape
-        (1, 8, 4)
-    """
+    """`DeformConv2D` for sequences: `(*batch, W, in_features)` to `(*batch, Wo, out_features)`."""
 
     _rank = 1
 
@@ -291,37 +282,15 @@ class DeformConv2D(_DeformConv):
         ((1, 8, 8, 1, 9, 2), (1, 8, 8, 1, 9))
     """
 
-    _rank = 2
-
 
 class DeformConv3D(_DeformConv):
-    """`DeformConv2D` for volumes: `(*batch, D, H, W, in_features)` to `(*batch, Do, Ho, Wo, out_features)`.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from flax import nnx
-        >>> from jax_deform.nnx import DeformConv3D
-        >>> x = jnp.ones((1, 2, 8, 8, 2))
-        >>> layer = DeformConv3D(2, 4, kernel_size=(1, 3, 3), kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
-        >>> layer(x).shape
-        (1, 2, 8, 8, 4)
-    """
+    """`DeformConv2D` for volumes: `(*batch, D, H, W, in_features)` to `(*batch, Do, Ho, Wo, out_features)`."""
 
     _rank = 3
 
 
 class DeformConvTranspose1D(_DeformConvTranspose):
-    """`DeformConvTranspose2D` for sequences: `(*batch, W, in_features)` to `(*batch, Wo, out_features)`.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from flax import nnx
-        >>> from jax_deform.nnx import DeformConvTranspose1D
-        >>> x = jnp.ones((1, 8, 2))
-        >>> layer = DeformConvTranspose1D(2, 4, kernel_size=3, strides=2, rngs=nnx.Rngs(0))
-        >>> layer(x).shape
-        (1, 16, 4)
-    """
+    """`DeformConvTranspose2D` for sequences: `(*batch, W, in_features)` to `(*batch, Wo, out_features)`."""
 
     _rank = 1
 
@@ -342,21 +311,9 @@ class DeformConvTranspose2D(_DeformConvTranspose):
         (1, 16, 16, 4)
     """
 
-    _rank = 2
-
 
 class DeformConvTranspose3D(_DeformConvTranspose):
-    """`DeformConvTranspose2D` for volumes: `(*batch, D, H, W, in_features)` to `(*batch, Do, Ho, Wo, out_features)`.
-
-    Examples:
-        >>> import jax.numpy as jnp
-        >>> from flax import nnx
-        >>> from jax_deform.nnx import DeformConvTranspose3D
-        >>> x = jnp.ones((1, 2, 8, 8, 2))
-        >>> layer = DeformConvTranspose3D(2, 4, 2, strides=2, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
-        >>> layer(x).shape
-        (1, 4, 16, 16, 4)
-    """
+    """`DeformConvTranspose2D` for volumes: `(*batch, D, H, W, in_features)` to `(*batch, Do, Ho, Wo, out_features)`."""
 
     _rank = 3
 
@@ -377,6 +334,8 @@ class DepthDeformConv2D(options.DepthOptions, _Predicting, _Conv):
         >>> layer(x, depth).shape
         (1, 8, 8, 4)
     """
+
+    _family = argument_texts.DEPTH
 
     def _definition(self) -> deformable.DepthDeformConv:
         return deformable.DepthDeformConv(self, self._arguments())
@@ -433,6 +392,8 @@ class EquiConv2D(options.CommonOptions, _Conv):
         >>> layer(x).shape
         (1, 4, 8, 4)
     """
+
+    _family = argument_texts.PANORAMA
 
     def _definition(self) -> convolution.EquiConv:
         return convolution.EquiConv(self, self._arguments())

@@ -27,7 +27,7 @@ def _static(name: str, option: Any) -> Any:
 
 
 class Layer(nnx.Module):
-    """A dataclass whose fields are its options. Every call reads them, so `set_attributes` can change them."""
+    """A dataclass whose fields are the options. Every call reads the fields, so `set_attributes` takes effect."""
 
     dtype: DTypeLike | None
     param_dtype: DTypeLike
@@ -45,7 +45,7 @@ class Layer(nnx.Module):
         raise NotImplementedError
 
     def _input_widths(self) -> tuple[int, int]:
-        """The channels of the layer's input, and those that its first sublayers read, which a guide may change."""
+        """The channels of the layer's input, and of its sublayers' input, which differs if there is a guide."""
         raise NotImplementedError
 
     def _add_sublayers(self, rngs: nnx.Rngs, promote_dtype: Callable[..., Any] = dtypes.promote_dtype) -> None:
@@ -53,7 +53,7 @@ class Layer(nnx.Module):
             setattr(self, name, self._build(sublayer, rngs, promote_dtype))
 
     def _build(self, sublayer: sublayers.Sublayer, rngs: nnx.Rngs, promote_dtype: Callable[..., Any]) -> nnx.Module:
-        precision: Any = self._definition().precision  # Flax's type for it is narrower than JAX's.
+        precision: Any = self._definition().precision  # Flax annotates precisions more narrowly than JAX does.
         match sublayer:
             case sublayers.Dense():
                 return nnx.Linear(
