@@ -3,27 +3,23 @@
 import importlib
 import itertools
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import jax
 import jaxlib
+from packaging.version import Version
 
 from jax_deform._core.arguments import Ints
 from jax_deform._core.limits import MAX_IMAGES
-
-
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
 def load(name: str, platform: str) -> ModuleType:
     """The module has `handlers()`, a dict of capsules by target, and the `jaxlib_version` of its headers."""
     module = importlib.import_module(f"jax_deform.{name}")
     # Registering a handler with newer headers would break jaxlib's whole backend, not only our calls.
-    if _release(module.jaxlib_version) > _release(jaxlib.__version__):
+    if Version(module.jaxlib_version).release > Version(jaxlib.__version__).release:
         raise ImportError(
             f"{module.__name__} was built with the headers of jaxlib {module.jaxlib_version}, but jaxlib"
             f" {jaxlib.__version__} is installed. Upgrade jaxlib, or reinstall jax_deform with build isolation."
