@@ -1,26 +1,24 @@
 """Bounds a back end's temporary memory by running it on one slab of the work at a time.
 
-With no cost for each pixel, slabs are whole images. Otherwise an image that does not fit is cut along its output axes.
+A slab is a run of whole images. If one image does not fit and the back end has a cost for each pixel, a slab is a run
+of one image's output pixels, which is called its rows here whatever the rank. So there are two loops: `_over_images`,
+and inside it `_over_rows`. A loop with a single step is not written as a loop.
 """
 
 import bisect
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
-from jax_deform._backends.total import Total
+from jax_deform._backends.blocks import Block, for_each_block
+from jax_deform._backends.total import Total, results_of
 from jax_deform._core.arguments import Ints, is_static
-from jax_deform._core.arrays import accumulation_dtype
-from jax_deform._core.call import Call, Gradients, OperandsT
-
-# The loop treats all arrays alike, under their operands' names. The result and its cotangent are both "y".
-_Arrays = Mapping[str, Array]
-_Types = Mapping[str, ShapeDtypeStruct]
-_Totals = dict[str, Total]
-_PER_PIXEL = ("offset", "mask", "grid", "y")
+from jax_deform._core.call import Call, Gradients, Operands, OperandsT
 
 
 class Cost(NamedTuple):
@@ -30,12 +28,59 @@ class Cost(NamedTuple):
     per_pixel: int = 0
 
 
-class Slab(NamedTuple):
-    """What a slab that is part of an image needs, beside a call whose output shape is the slab's."""
+class DxSoFar(NamedTuple):
+    """The gradient of x from an image's rows so far, in the dtype of sums.
 
-    origin: Array | None = None  # The int32 index of its first output pixel, of shape (n,).
-    # Its gradient of x must include this, if that is wanted. One for each slab would be as large as the image.
-    dx_so_far: Array | None = None
+    A slab's own gradient of x is as large as the image, so a back end may avoid making one. It then adds to the
+    `DxSoFar` that it was given, and returns a `DxSoFar`. If it returns a plain array, the loop does the adding.
+    """
+
+    value: Array
+
+
+class Slab(NamedTuple):
+    """Where a slab of rows lies in its image. For a slab of whole images, both fields are None."""
+
+    origin: Array | None = None  # The int32 index of the slab's first output pixel, of shape (n,).
+    dx_so_far: DxSoFar | None = None  # None too if the gradient of x is not wanted.
+
+
+SlabGradients = Gradients[Array | DxSoFar]
+
+
+class _PerImage(NamedTuple):
+    x: Any
+    kernel: Any
+    bias: Any
+
+
+class _PerPixel(NamedTuple):
+    offset: Any
+    mask: Any
+    grid: Any
+    y: Any  # The result, or its cotangent.
+
+
+_Fields = TypeVar("_Fields", bound=NamedTuple)
+
+
+class _Arrays(NamedTuple):
+    """A pass's inputs, results, types or totals, sorted by whether they have output axes. Absent ones are None."""
+
+    per_image: _PerImage
+    per_pixel: _PerPixel
+
+    @staticmethod
+    def of(arrays: Operands | Gradients, y: Any = None) -> "_Arrays":
+        x, offset, mask, kernel, bias, grid = Gradients.of(arrays)
+        return _Arrays(_PerImage(x, kernel, bias), _PerPixel(offset, mask, grid, y))
+
+    def as_a(self, kind: type[_Fields]) -> _Fields:
+        fields = self.per_image._asdict() | self.per_pixel._asdict()
+        return kind._make(fields[name] for name in kind._fields)
+
+
+_Pass = Callable[[Call, _Arrays, _Arrays, Slab], _Arrays]  # From inputs and the results' types to the results.
 
 
 def forward(
@@ -46,16 +91,19 @@ def forward(
     cost: Cost,
     budget: int,
 ) -> Array:
-    """`function` within `budget` bytes for each shard, or as near to that as one image or pixel allows."""
+    """Runs `function` on slabs of at most `budget` bytes for each shard, or of one image or pixel if none is so small.
 
-    def of_slab(call: Call, arrays: _Arrays, types: _Types, slab: Slab) -> _Arrays:
-        return {"y": function(call, operands._replace(**arrays), types["y"], slab)}
+    The call that `function` gets has the slab's output shape.
+    """
 
-    return _run(of_slab, call, call.batch_shape(operands), _present(operands), {"y": y}, cost, budget)["y"]
+    def of_slab(call: Call, inputs: _Arrays, types: _Arrays, slab: Slab) -> _Arrays:
+        return _Arrays.of(Gradients(), function(call, inputs.as_a(type(operands)), types.per_pixel.y, slab))
+
+    return _run(of_slab, call, _Arrays.of(operands), _Arrays.of(Gradients(), y), cost, budget).per_pixel.y
 
 
 def gradients(
-    function: Callable[[Call, OperandsT, Array, Gradients[ShapeDtypeStruct], Slab], Gradients[Array]],
+    function: Callable[[Call, OperandsT, Array, Gradients[ShapeDtypeStruct], Slab], SlabGradients],
     call: Call,
     operands: OperandsT,
     cotangent: Array,
@@ -63,158 +111,118 @@ def gradients(
     cost: Cost,
     budget: int,
 ) -> Gradients[Array]:
-    """The same for a backward pass."""
+    """As `forward`, for a backward pass."""
 
-    def of_slab(call: Call, arrays: _Arrays, types: _Types, slab: Slab) -> _Arrays:
-        own = operands._replace(**{name: array for name, array in arrays.items() if name != "y"})
-        return _present(function(call, own, arrays["y"], Gradients(**types), slab))
+    def of_slab(call: Call, inputs: _Arrays, types: _Arrays, slab: Slab) -> _Arrays:
+        return _Arrays.of(function(call, inputs.as_a(type(operands)), inputs.per_pixel.y, types.as_a(Gradients), slab))
 
-    batch, inputs = call.batch_shape(operands, cotangent), _present(operands) | {"y": cotangent}
-    return Gradients(**_run(of_slab, call, batch, inputs, _present(wanted), cost, budget))
+    return _run(of_slab, call, _Arrays.of(operands, cotangent), _Arrays.of(wanted), cost, budget).as_a(Gradients)
 
 
-def _present(arrays: NamedTuple) -> dict[str, Any]:
-    return {name: array for name, array in arrays._asdict().items() if array is not None}
-
-
-def _run(
-    function: Callable[[Call, _Arrays, _Types, Slab], _Arrays],
-    call: Call,
-    batch: Ints,
-    inputs: _Arrays,
-    results: _Types,
-    cost: Cost,
-    budget: int,
-) -> _Arrays:
-    if 0 in batch + call.geometry.output_shape:
-        return {name: jnp.zeros_like(result) for name, result in results.items()}
-    batch = batch[len(call.shards) :]
-    work = _Work(len(call.shards), len(batch), batch + (call.geometry.output_shape if cost.per_pixel else ()))
-    if (
-        not is_static(*batch, call.geometry.input_pixels, call.geometry.output_pixels)
-        or work.bytes(work.shape, cost) <= budget
-    ):
-        return function(call, inputs, results, Slab())
-    slab = _largest_slab(work, cost, budget, [*inputs.items(), *results.items()])
-    if slab == work.shape:
-        return function(call, inputs, results, Slab())
-    return _loop(function, call, work, slab, inputs, results)
-
-
-def _loop(
-    function: Callable[[Call, _Arrays, _Types, Slab], _Arrays],
-    call: Call,
-    work: "_Work",
-    slab: Ints,
-    inputs: _Arrays,
-    results: _Types,
-) -> _Arrays:
-    batch = work.shape[: work.batch_rank]
-    counts = [-(-full // size) for size, full in zip(slab, work.shape, strict=True)]
-    axis = max(axis for axis, count in enumerate(counts) if count > 1)  # Those before it are cut to 1.
-    in_rows = axis >= len(batch)
-
-    def new_total(name: str, result: ShapeDtypeStruct, over: range) -> Total:
-        """For the slabs along these axes."""
-        if name == "x" and in_rows and axis in over:  # The function adds to this one itself.
-            return Total(jnp.zeros(result.shape, accumulation_dtype(result)))
-        own = work.axes_of(name, result)
-        return Total.zeros(result, math.prod(counts[axis] for axis in over if axis not in own))
-
-    def add_slab(operands: _Arrays, totals: _Totals, start: tuple, shape: Ints) -> _Totals:
-        parts = {name: lax.dynamic_slice(a, *work.window(name, a, start, shape)) for name, a in operands.items()}
-        windows = {name: work.window(name, total.value, start, shape) for name, total in totals.items()}
-        types = {name: ShapeDtypeStruct(sizes, totals[name].value.dtype) for name, (_, sizes) in windows.items()}
-        own_call, own = call, Slab()
-        if in_rows:
-            own_call = call.with_geometry(output_shape=shape[len(batch) :])
-            own = Slab(jnp.stack(start[len(batch) :]).astype(jnp.int32), totals["x"].value if "x" in totals else None)
-        values = function(own_call, parts, types, own)
-        return {name: totals[name].with_part(values[name], corner) for name, (corner, _) in windows.items()}
-
-    def loop(operands: _Arrays, totals: _Totals, image: tuple, first: int, count: int, size: int) -> _Totals:
-        """Over `count` slabs of `size` along `axis`, for every index of the axes before it."""
-        grid, shape = (*work.shape[len(image) : axis], count), (*slab[:axis], size, *slab[axis + 1 :])
-
-        def step(index: Array, totals: _Totals) -> _Totals:
-            *outer, inner = jnp.unravel_index(index, grid)
-            start = (*image, *outer, first + inner * size, *[index * 0] * (len(shape) - axis - 1))
-            return add_slab(operands, totals, start, shape)
-
-        return lax.fori_loop(0, math.prod(grid), step, totals)
-
-    def add_slabs(operands: _Arrays, totals: _Totals, image: tuple = ()) -> _Totals:
-        """Those of one image, or of all."""
-        count, left_over = divmod(work.shape[axis], slab[axis])
-        totals = loop(operands, totals, image, 0, count, slab[axis])
-        # Padding or overlapping the last slab would multiply by zeros, and so turn an inf into NaN.
-        return loop(operands, totals, image, count * slab[axis], 1, left_over) if left_over else totals
-
-    def add_image(index: Array, totals: _Totals) -> _Totals:
-        """Slices are copies, so x is sliced here rather than once for each slab. Only this image's sums are wide."""
-        image = jnp.unravel_index(index, batch)
-        operands = {
-            name: a if name in _PER_PIXEL else lax.dynamic_slice(a, *work.window(name, a, image, slab))
-            for name, a in inputs.items()
-        }
-        windows = {name: work.window(name, r, image, slab) for name, r in results.items() if name not in _PER_PIXEL}
-        own = {
-            name: new_total(name, ShapeDtypeStruct(sizes, results[name].dtype), range(len(batch), len(slab)))
-            for name, (_, sizes) in windows.items()
-        }
-        done = add_slabs(operands, totals | own, image)
-        return done | {name: totals[name].with_part(done[name].result(), at) for name, (at, _) in windows.items()}
-
-    by_image = in_rows and math.prod(batch) > 1
-    totals = {
-        name: new_total(name, result, range(len(batch) if by_image and name not in _PER_PIXEL else len(slab)))
-        for name, result in results.items()
-    }
-    totals = lax.fori_loop(0, math.prod(batch), add_image, totals) if by_image else add_slabs(inputs, totals)
-    return {name: total.result() for name, total in totals.items()}
+def _run(function: _Pass, call: Call, inputs: _Arrays, types: _Arrays, cost: Cost, budget: int) -> _Arrays:
+    batch, geometry = call.batch_shape(inputs.as_a(Gradients), inputs), call.geometry
+    if 0 in batch + geometry.output_shape:
+        return jax.tree.map(jnp.zeros_like, types)
+    work = _Work(len(call.shards), batch[len(call.shards) :], geometry.output_shape if cost.per_pixel else ())
+    if is_static(*work.images, geometry.input_pixels, geometry.output_pixels) and work.bytes(cost) > budget:
+        slab = _largest_slab(work, cost, budget, (inputs, types))
+        if slab != work:
+            return _over_images(function, call, work, slab, inputs, types)
+    return function(call, inputs, types, Slab())
 
 
 class _Work(NamedTuple):
-    """The axes that may be cut: the batch axes, and perhaps the output's. They follow the shard axes in every array."""
+    """The sizes of the axes that may be cut, for a whole call or one slab. Shard axes come first, and stay whole."""
 
     shard_rank: int
-    batch_rank: int
-    shape: Ints
+    images: Ints
+    rows: Ints  # Empty if an image may not be cut.
 
-    def bytes(self, slab: Ints, cost: Cost) -> int:
-        return math.prod(slab[: self.batch_rank]) * cost.per_image + math.prod(slab) * cost.per_pixel
+    def bytes(self, cost: Cost) -> int:
+        return math.prod(self.images) * (cost.per_image + math.prod(self.rows) * cost.per_pixel)
 
-    def axes_of(self, name: str, array: Array | ShapeDtypeStruct) -> list[int]:
-        """Those along which an array is not shared."""
-        count = len(self.shape) if name in _PER_PIXEL else self.batch_rank
-        return [axis for axis in range(count) if array.shape[self.shard_rank + axis] != 1]
-
-    def window(self, name: str, array: Array | ShapeDtypeStruct, start: tuple, slab: Ints) -> tuple[list, list[int]]:
-        """The corner and shape of an array's part in a slab."""
-        corner, sizes = [0] * array.ndim, list(array.shape)
-        for axis in self.axes_of(name, array):
-            corner[self.shard_rank + axis], sizes[self.shard_rank + axis] = start[axis], slab[axis]
-        return corner, sizes
+    def resized(self, shape: Ints) -> "_Work":
+        return _Work(self.shard_rank, shape[: len(self.images)], shape[len(self.images) :])
 
 
-def _largest_slab(work: _Work, cost: Cost, budget: int, arrays: list) -> Ints:
-    """Leading axes are cut to 1 until the next one need only be shortened, so that a slab is contiguous."""
+def _largest_slab(work: _Work, cost: Cost, budget: int, sliced: tuple[_Arrays, ...]) -> _Work:
+    """Leading axes are cut to 1 until the next axis need only be shortened, so that a slab is contiguous."""
+    whole = work.images + work.rows
 
-    def bytes_for(slab: Ints) -> int:
-        copies = (
-            math.prod(work.window(name, array, slab, slab)[1][work.shard_rank :]) * array.dtype.itemsize
-            for name, array in arrays
-            if work.axes_of(name, array)
+    def copied_bytes(arrays: Any, shape: Ints) -> int:
+        block = Block(work.shard_rank, (0,) * len(shape), shape)
+        parts = (block.type_of(array) for array in jax.tree.leaves(arrays) if block.axes_of(array))
+        return sum(math.prod(part.shape[work.shard_rank :]) * part.dtype.itemsize for part in parts)
+
+    def bytes_for(slab: _Work) -> int:
+        per_image, per_pixel = zip(*sliced, strict=True)
+        return (
+            slab.bytes(cost) + copied_bytes(per_image, slab.images) + copied_bytes(per_pixel, slab.images + slab.rows)
         )
-        return work.bytes(slab, cost) + sum(copies)
 
-    def shortened(axis: int, size: int) -> Ints:
-        return (1,) * axis + (size,) + work.shape[axis + 1 :]
+    def shortened(axis: int, size: int) -> _Work:
+        return work.resized((1,) * axis + (size,) + whole[axis + 1 :])
 
-    # What even one pixel costs cannot be cut, and must not squeeze the slabs to nothing.
-    limit = max(budget, bytes_for((1,) * len(work.shape)) + budget // 8)
-    for axis, full in enumerate(work.shape):
+    # Even the smallest slab may be over budget. It must not then be the only one allowed.
+    limit = max(budget, bytes_for(work.resized((1,) * len(whole))) + budget // 8)
+    for axis, full in enumerate(whole):
         if largest := bisect.bisect_right(range(1, full + 1), limit, key=lambda n: bytes_for(shortened(axis, n))):
-            # A divisor leaves nothing over, which halves the code to compile.
+            # A divisor leaves no shorter slab at the end, which halves the code to compile.
             return shortened(axis, next((n for n in range(largest, largest // 2, -1) if full % n == 0), largest))
-    return work.shape
+    return work
+
+
+def _over_images(function: _Pass, call: Call, work: _Work, slab: _Work, inputs: _Arrays, types: _Arrays) -> _Arrays:
+    """Slices are copies. So x is sliced here, once for all its rows, and per-pixel arrays only in `_over_rows`."""
+
+    def add_images(images: Block, totals: _Arrays) -> _Arrays:
+        own_inputs = inputs._replace(per_image=images.parts_of(inputs.per_image))
+        per_image, per_pixel = _over_rows(function, call, work, slab, images, own_inputs, totals)
+        return _Arrays(images.added(totals.per_image, per_image), per_pixel)
+
+    def zeros(types: Any, whole: Ints, step: Ints) -> Any:
+        """A result that is shared along an axis gets a term from each slab along that axis."""
+
+        def total(result: ShapeDtypeStruct) -> Total:
+            axes = zip(result.shape[work.shard_rank :], whole, step, strict=False)
+            return Total.zeros(result, math.prod(-(-full // size) for own, full, size in axes if own == 1))
+
+        return jax.tree.map(total, types)
+
+    totals = _Arrays(
+        zeros(types.per_image, work.images, slab.images),
+        zeros(types.per_pixel, work.images + work.rows, slab.images + slab.rows),
+    )
+    return results_of(for_each_block(Block(work.shard_rank), work.images, slab.images, add_images, totals))
+
+
+def _over_rows(
+    function: _Pass, call: Call, work: _Work, slab: _Work, images: Block, inputs: _Arrays, totals: _Arrays
+) -> tuple[_PerImage, _PerPixel]:
+    """Returns the per-image results of `images`, and the per-pixel totals with the rows of `images` added."""
+    slabs = math.prod(-(-full // size) for full, size in zip(work.rows, slab.rows, strict=True))
+    own_types = images.types_of(totals.per_image)
+    own_totals = jax.tree.map(partial(Total.zeros, terms=slabs), own_types)
+    if own_types.x is not None:  # A second array for what rounding loses would be as large as the image.
+        own_totals = own_totals._replace(x=Total.zeros(own_types.x, min(slabs, 2)))
+    everything = Block(work.shard_rank)
+
+    def add_rows(rows: Block, totals: _Arrays) -> _Arrays:
+        own_call, place, dx = call, Slab(), totals.per_image.x
+        if slabs > 1:
+            own_call = call.with_geometry(output_shape=rows.shape[len(work.images) :])
+            origin = jnp.array(rows.start[len(work.images) :], jnp.int32)
+            place = Slab(origin, None if dx is None else DxSoFar(dx.value))
+        types = _Arrays(everything.types_of(totals.per_image), rows.types_of(totals.per_pixel))
+        per_image, per_pixel = function(
+            own_call, inputs._replace(per_pixel=rows.parts_of(inputs.per_pixel)), types, place
+        )
+        if isinstance(per_image.x, DxSoFar):
+            others = everything.added(totals.per_image._replace(x=None), per_image._replace(x=None))
+            sums = others._replace(x=dx.with_value(per_image.x.value))
+        else:
+            sums = everything.added(totals.per_image, per_image)
+        return _Arrays(sums, rows.added(totals.per_pixel, per_pixel))
+
+    done = for_each_block(images, work.rows, slab.rows, add_rows, totals._replace(per_image=own_totals))
+    return results_of(done.per_image), done.per_pixel

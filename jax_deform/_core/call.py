@@ -15,7 +15,7 @@ from jax_deform._core.arguments import Ints
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.regions import Pooling, PoolOperands
 
-T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 
 class GatherOperands(NamedTuple):
@@ -44,18 +44,18 @@ Operands = GatherOperands | ConvOperands | PoolOperands
 OperandsT = TypeVar("OperandsT", GatherOperands, ConvOperands, PoolOperands)
 
 
-class Gradients(NamedTuple, Generic[T]):
+class Gradients(NamedTuple, Generic[T_co]):
     """An array, or its type, in the shape of each operand that is being differentiated."""
 
-    x: T | None = None
-    offset: T | None = None
-    mask: T | None = None
-    kernel: T | None = None
-    bias: T | None = None
-    grid: T | None = None
+    x: T_co | None = None
+    offset: T_co | None = None
+    mask: T_co | None = None
+    kernel: T_co | None = None
+    bias: T_co | None = None
+    grid: T_co | None = None
 
     @staticmethod
-    def of(operands: Operands) -> "Gradients":
+    def of(operands: "Operands | Gradients") -> "Gradients":
         """Those of the operands that can be differentiated."""
         return Gradients(*(getattr(operands, name, None) for name in Gradients._fields))
 
@@ -81,7 +81,8 @@ class Call:
         assert self.pooling is not None
         return dataclasses.replace(self, pooling=dataclasses.replace(self.pooling, **changes))
 
-    def batch_shape(self, operands: Operands, *others: Any) -> Ints:
+    def batch_shape(self, operands: Operands | Gradients, *others: Any) -> Ints:
         """What the batch axes of `operands`, and of any other trees of arrays or types, broadcast to."""
+        assert operands.offset is not None
         rank = operands.offset.ndim - self.geometry.rank - 3
         return jnp.broadcast_shapes(*(array.shape[:rank] for array in jax.tree.leaves((operands, others))))

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -80,19 +80,24 @@ class Geometry:
     cubic: bool = False  # Only `gather` has this.
 
     def __post_init__(self) -> None:
-        check_limit("the number of levels", len(self.levels), MAX_LEVELS)
-        for size in itertools.chain(*self.levels):
-            check_limit("the longest spatial axis of the input", size, MAX_COORDINATE)
-        check_limit("the number of pixels in one input image", self.input_pixels, MAX_PIXELS)
-        check_limit("the number of output pixels or queries of one image", self.output_pixels, MAX_PIXELS)
+        for what, size, limit in self.limits():
+            check_limit(what, size, limit)
         check_column(self.taps, 1)
+
+    def limits(self) -> Iterator[tuple[str, int, int]]:
+        """Each limited quantity's description, its size, which may be symbolic, and its limit."""
+        yield "the number of levels", len(self.levels), MAX_LEVELS
+        for size in itertools.chain(*self.levels):
+            yield "the longest spatial axis of the input", size, MAX_COORDINATE
+        yield "the number of pixels in one input image", self.input_pixels, MAX_PIXELS
+        yield "the number of output pixels or queries of one image", self.output_pixels, MAX_PIXELS
         for outputs, stride, pad, taps, dilation in zip(
             self.output_shape, self.strides, self.pad_low, self.kernel_shape, self.dilation, strict=True
         ):
-            moved = max(outputs - 1, 0) * stride + abs(pad) if is_static(outputs, pad) else 0
-            reach = moved + (taps - 1) * dilation
             what = "the distance that strides, padding and kernel_dilation cover along one axis"
-            check_limit(what, max(reach, stride, dilation), MAX_COORDINATE)
+            span = (taps - 1) * dilation
+            yield what, max_dim(outputs - 1, 0) * stride + max_dim(pad, -pad) + span, MAX_COORDINATE
+            yield what, max(span, stride, dilation), MAX_COORDINATE
 
     @classmethod
     def window(

@@ -27,7 +27,7 @@ from jax_deform._backends import registry
 from jax_deform._core.arguments import Ints
 from jax_deform._core.call import Gradients, Operands, OperandsT
 from jax_deform._core.limits import check_batch
-from jax_deform._primitives import derivatives
+from jax_deform._primitives import derivatives, symbolic_limits
 from jax_deform._primitives.operation import Operation
 from jax_deform._primitives.shards import automatic_devices, run_in_shards
 
@@ -225,7 +225,8 @@ def _lower_pass(platform: str | None, ctx: Any, *values: Any, of: _Pass) -> Any:
         gradients = operation.gradients(backend, inputs.operands, inputs.cotangent, _named(of.wanted, types))
         return [getattr(gradients, name) for name in of.wanted]
 
-    def whole(*leaves: Array) -> list[Array]:
+    def whole(first: Array, *others: Array) -> list[Array]:
+        leaves = [symbolic_limits.checked(of.operation.call.geometry, first), *others]
         batch = of.operation.call.batch_shape(*of.inputs(leaves))
         copies = backend.makes_custom_calls or bool(of.wanted)
         return run_in_shards(on_shards, leaves, types, batch, automatic_devices(ctx), copies)

@@ -42,17 +42,19 @@ CUT = {
 @pytest.mark.parametrize(("case", "slab"), CUT.values(), ids=CUT)
 def test_slabs_give_the_whole_result(set_budget, monkeypatch, case, slab):
     set_budget(1)
-    monkeypatch.setattr(slabs, "_largest_slab", lambda work, *_: slab[: len(work.shape)])
+    monkeypatch.setattr(slabs, "_largest_slab", lambda work, *_: work.resized(slab[: len(work.images + work.rows)]))
     assert "stablehlo.while" in lowered(case).as_text()
     check(case)
 
 
-def test_an_image_is_copied_once_however_many_slabs_it_has():
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_image_is_copied_once_however_many_slabs_it_has(in_place):
     x, cotangent = np.ones((3, 40, 2), np.float32), np.ones((3, 40, 1), np.float32)
     call, wanted = Call(Geometry.window((40,), 1)), Gradients(x=ShapeDtypeStruct(x.shape, x.dtype))
 
     def of_slab(call, operands, cotangent, wanted, slab):
-        return Gradients(x=slab.dx_so_far + operands.x * cotangent.sum())
+        dx = operands.x * cotangent.sum()
+        return Gradients(x=slabs.DxSoFar(slab.dx_so_far.value + dx) if in_place else dx)
 
     def gradient(operands):
         return slabs.gradients(of_slab, call, operands, cotangent, wanted, slabs.Cost(per_pixel=1000), 4_000).x

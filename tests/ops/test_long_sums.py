@@ -65,11 +65,7 @@ def test_a_pixel_that_every_box_covers():
 
 
 @cpu_only("a long bin takes too many launches on the twin")
-@pytest.mark.parametrize(
-    ("implementation", "size"),
-    [("native", (1, 4_000_000)), ("native", (4_000_000, 1)), ("native", (300, 700)), ("xla", (1, 100_000))],
-    ids=str,
-)
+@pytest.mark.parametrize("size", [(1, 4_000_000), (4_000_000, 1), (300, 700)], ids=str)
 def test_one_adaptive_bin_over_a_whole_image(implementation, size):
     options = {"output_size": 1, "sampling_ratio": 0, "implementation": implementation}
     y = jax_deform.deform_roi_align(jnp.full((*size, 2), TERM), [[0, 0, size[1], size[0]]], **options)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import export
 from support import operators as op
-from support.checks import assert_close, both_passes, expectation
+from support.checks import assert_close, assert_equal, both_passes, expectation
 
 import jax_deform
 from jax_deform import compat
@@ -77,6 +77,43 @@ def test_attention_takes_any_number_of_queries():
     case, other = op.attention(), op.attention((3,), queries=2)
     program = exported(case.function("xla"), case.arrays, {"value": "b, ...", "locations": QUERIES, "weights": QUERIES})
     assert_close(program.call(other.arrays), other.analytic()[0])
+
+
+@pytest.mark.parametrize("boundary", ["wrap", "reflect"])
+def test_a_periodic_axis_longer_than_float32_can_count(boundary):
+    size = 2**24 + 3
+    period = size if boundary == "wrap" else 2 * size - 2
+    x, positions = np.arange(size, dtype=np.float32) % 1021, np.float32([-1.25 * size, -3, 2**24, 7e9, -1e20, 3e38])
+    phases = np.array([int(position) % period for position in positions])
+    expected = x[np.where(phases < size, phases, period - phases), None]
+
+    def read(arrays):
+        return jax_deform.resample(arrays["x"], positions[:, None], boundary=boundary, implementation="xla")
+
+    arrays = {"x": x[:, None]}
+    assert_equal(read(arrays), expected)
+    assert_equal(exported(read, arrays, {"x": "w, 1"}).call(arrays), expected)
+
+
+def test_a_pixel_that_millions_of_queries_read_gets_its_whole_gradient():
+    def gradient(arrays):
+        return jax.grad(lambda x: 0.1 * jax_deform.resample(x, arrays["positions"], implementation="xla").sum())(
+            arrays["x"]
+        )
+
+    arrays = {"x": np.ones((2, 1), np.float32), "positions": np.zeros((3 * 2**20, 1), np.float32)}
+    found = exported(gradient, arrays, {"x": "w, 1", "positions": "q, 1"}).call(arrays)
+    assert_close(found, np.array([[0.3 * 2**20], [0]]))
+
+
+def test_a_size_past_the_limits_is_refused_when_the_program_gets_it():
+    def read(arrays):
+        return jax_deform.resample(arrays["x"], [[0.5]], implementation="xla")
+
+    program = jax.jit(exported(read, {"x": np.ones((2, 1), np.float32)}, {"x": "w, 1"}).call)
+    with pytest.raises(ValueError, match="refining shapes") as refusal:
+        program.lower({"x": jax.ShapeDtypeStruct((2**29 + 1, 1), np.float32)}).compile()
+    assert "longest spatial axis of the input is 536870913, past the limit" in str(refusal.value.__cause__)
 
 
 def test_pytorchs_signatures():

@@ -8,7 +8,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_deform._backends import extensions, pool_by_points, slabs
 from jax_deform._backends.cuda import handlers, missing
 from jax_deform._backends.cuda.products import Products
-from jax_deform._backends.slabs import Cost, Slab
+from jax_deform._backends.slabs import Cost, Slab, SlabGradients
 from jax_deform._core.arrays import accumulation_dtype, sum_to
 from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients
 
@@ -63,7 +63,7 @@ def _gather(call: Call, operands: GatherOperands, y: ShapeDtypeStruct, slab: Sla
 
 def _gather_gradients(
     call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
-) -> Gradients[Array]:
+) -> SlabGradients:
     return handlers.gradients(call, operands, jnp.expand_dims(cotangent, (len(call.shards), -2)), wanted, slab)
 
 
@@ -77,8 +77,9 @@ def _conv(call: Call, operands: ConvOperands, y: ShapeDtypeStruct, slab: Slab) -
 
 def _conv_gradients(
     call: Call, operands: ConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
-) -> Gradients[Array]:
-    products, gradients = Products(call, operands.kernel), Gradients[Array]()
+) -> SlabGradients:
+    products = Products(call, operands.kernel)
+    gradients: SlabGradients = Gradients()
     if _any_sampled(wanted):
         gradients = handlers.gradients(call, operands.sampled, products.columns_cotangent(cotangent), wanted, slab)
     if wanted.kernel is not None:

@@ -15,7 +15,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jax_deform._backends.custom_call import custom_call
 from jax_deform._backends.protocol import reads_x
-from jax_deform._backends.slabs import Cost, Slab
+from jax_deform._backends.slabs import Cost, DxSoFar, Slab, SlabGradients
 from jax_deform._core.arrays import accumulation_dtype, sum_to
 from jax_deform._core.call import Call, GatherOperands, Gradients
 
@@ -86,7 +86,7 @@ def columns(
 
 def gradients(
     call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
-) -> Gradients[Array]:
+) -> SlabGradients:
     """Those of x, offset and mask that are wanted, from the cotangent of the columns."""
     shards, buffers = call.shards, _backward_buffers(call, operands, cotangent, wanted)
     chosen, workspace = _plan_one_shard(call, buffers), 0
@@ -96,13 +96,15 @@ def gradients(
         workspace += chosen.bytes_per_image * math.prod(wanted.x.shape[len(shards) : -2])
         if chosen.can_round_dx and slab.dx_so_far is None and wanted.x.dtype == cotangent.dtype:
             buffers["dx"] = wanted.x
-    inputs = [buffers["x"], operands.offset, operands.mask, _origin(call, slab), cotangent, slab.dx_so_far]
+    dx_so_far = None if slab.dx_so_far is None else slab.dx_so_far.value
+    inputs = [buffers["x"], operands.offset, operands.mask, _origin(call, slab), cotangent, dx_so_far]
     types = [buffers["dx"], buffers["doffset"], buffers["dmask"]]
     attributes = call.geometry.attributes() | {"reproducible": call.reproducible}
-    aliases = None if slab.dx_so_far is None else {len(inputs) - 1: 0}
+    aliases = None if dx_so_far is None else {len(inputs) - 1: 0}  # The handler adds to it in place.
     written = custom_call(BACKWARD, inputs, types, shards, workspace, attributes, aliases)
     pairs = zip(written, wanted, strict=False)
-    return Gradients(*(None if array is None or goal is None else sum_to(array, goal.shape) for array, goal in pairs))
+    dx, *others = (None if array is None or goal is None else sum_to(array, goal.shape) for array, goal in pairs)
+    return Gradients(dx if dx is None or dx_so_far is None else DxSoFar(dx), *others)
 
 
 def gradients_cost(call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]) -> Cost:

@@ -1,4 +1,4 @@
-"""The plain-JAX back end: `reference` over a batch, a few images at a time. It makes no custom call."""
+"""The plain-JAX back end: `example` over a batch, a few images at a time. It runs on any platform, TPUs included."""
 
 import math
 from collections.abc import Callable
@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
+from jax.core import max_dim
 
-from jax_deform._backends import pool_by_points, reference, slabs
-from jax_deform._core.arguments import is_static
+from jax_deform._backends import pool_by_points, slabs
+from jax_deform._backends.xla import example
 from jax_deform._core.arrays import accumulation_dtype
 from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients, Operands, OperandsT
 
@@ -22,13 +23,13 @@ problem: str | None = None
 
 
 def gather(call: Call, operands: GatherOperands, y: ShapeDtypeStruct) -> Array:
-    return _forward(reference.gather, call, operands, y)
+    return _forward(example.gather, call, operands, y)
 
 
 def gather_gradients(
     call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
 ) -> Gradients[Array]:
-    return _gradients(reference.gather, call, operands, cotangent, wanted)
+    return _gradients(example.gather, call, operands, cotangent, wanted)
 
 
 pool = partial(pool_by_points.pool, gather)
@@ -36,24 +37,24 @@ pool_gradients = partial(pool_by_points.pool_gradients, gather_gradients)
 
 
 def conv(call: Call, operands: ConvOperands, y: ShapeDtypeStruct) -> Array:
-    return _forward(partial(reference.conv, in_lax_order=True), call, operands, y)
+    return _forward(partial(example.conv, in_lax_order=True), call, operands, y)
 
 
 def conv_gradients(
     call: Call, operands: ConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
 ) -> Gradients[Array]:
-    return _gradients(reference.conv, call, operands, cotangent, wanted)
+    return _gradients(example.conv, call, operands, cotangent, wanted)
 
 
-def _forward(example: Callable[..., Array], call: Call, operands: OperandsT, y: ShapeDtypeStruct) -> Array:
+def _forward(of_example: Callable[..., Array], call: Call, operands: OperandsT, y: ShapeDtypeStruct) -> Array:
     def of_slab(call: Call, operands: OperandsT, y: ShapeDtypeStruct, slab: slabs.Slab) -> Array:
-        return _over_batch(partial(example, call), len(call.batch_shape(operands)), operands)
+        return _over_batch(partial(of_example, call), len(call.batch_shape(operands)), operands)
 
     return slabs.forward(of_slab, call, operands, y, _cost(call, operands), BUDGET_BYTES)
 
 
 def _gradients(
-    example: Callable[..., Array],
+    of_example: Callable[..., Array],
     call: Call,
     operands: OperandsT,
     cotangent: Array,
@@ -66,7 +67,7 @@ def _gradients(
         copies = None if wanted.x is None else _copies(call, operands)
 
         def result(moving: dict[str, Array]) -> Array:
-            return _over_batch(partial(example, call), len(batch), operands._replace(**moving), copies)
+            return _over_batch(partial(of_example, call), len(batch), operands._replace(**moving), copies)
 
         y, pullback = jax.vjp(result, {name: getattr(operands, name) for name in wanted.names})
         return Gradients(**pullback(jnp.broadcast_to(cotangent, y.shape).astype(y.dtype))[0])
@@ -79,20 +80,21 @@ def _corners(call: Call) -> int:
 
 
 def _cost(call: Call, operands: Operands) -> slabs.Cost:
-    """The reference holds each corner's samples."""
+    """`example` holds the pixels of every corner at once."""
     samples = call.geometry.output_pixels * call.geometry.taps * operands.x.shape[-1]
     return slabs.Cost(per_image=_corners(call) * samples * accumulation_dtype(operands.x).itemsize)
 
 
-def _copies(call: Call, operands: Operands) -> reference.Copies | None:
-    """Enough copies of x that no pixel of any gets a long sum, unless the samples crowd together."""
+def _copies(call: Call, operands: Operands) -> example.Copies | None:
+    """Enough copies of x that no pixel of a copy gets a long sum, unless the samples crowd together."""
     batch, geometry = call.batch_shape(operands), call.geometry
     sharing = tuple(size if own == 1 else 1 for size, own in zip(batch, operands.x.shape, strict=False))
-    terms = math.prod(sharing) * geometry.output_pixels * geometry.taps * _corners(call)
-    if not is_static(terms, geometry.input_pixels) or terms <= _SHORT_SUM * geometry.input_pixels:
+    samples = math.prod(sharing) * geometry.output_pixels * geometry.taps
+    samples_per_copy = _SHORT_SUM // _corners(call) * geometry.input_pixels
+    if max_dim(samples, samples_per_copy) == samples_per_copy:  # With symbolic sizes, only if JAX can prove it.
         return None
     images = lax.iota(jnp.uint32, math.prod(sharing)).reshape(sharing)
-    return reference.Copies(count=math.ceil(terms / (_SHORT_SUM * geometry.input_pixels)), image=images)
+    return example.Copies(count=max_dim((samples - 1) // samples_per_copy + 1, 1), image=images)
 
 
 def _over_batch(function: Callable[..., Array], batch_rank: int, *trees: Any) -> Array:
