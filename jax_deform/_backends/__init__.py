@@ -1,1 +1,1 @@
-"""The back ends, which compute `gather` and `conv` on one platform each. `protocol` says what one must provide."""
+"""The back ends, which each compute `gather`, `conv` and `pool`. `protocol` says what a back end must provide."""

@@ -26,7 +26,7 @@ def custom_call(
     """Calls a handler whose last result is a workspace, with `workspace_bytes` for each shard.
 
     To the handler, shard axes are more batch axes, and None is an empty uint8 buffer. `aliases` maps an operand's
-    index to that of the result which overwrites it.
+    index to the index of the result that overwrites the operand.
     """
     absent = ShapeDtypeStruct((*shards, 0), jnp.uint8)
     types = [*(absent if r is None else r for r in results), ShapeDtypeStruct((*shards, workspace_bytes), jnp.uint8)]
@@ -45,7 +45,9 @@ def custom_call(
 
 
 def _sharding_rule(shards: Ints, operands: Sequence[ShapedArray], results: Sequence[ShapedArray]) -> str:
-    """All buffers share the factors of the shard axes. Every other axis is a factor of its own."""
+    """A rule for Shardy, XLA's sharding pass. Like an einsum it names each axis by a factor, and equal factors are
+    sharded alike. All buffers share the factors of the shard axes, and every other axis has a factor of its own.
+    """
     sizes = list(shards)
 
     def name(factor: int) -> str:  # Shardy's own numbering.

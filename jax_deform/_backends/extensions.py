@@ -33,9 +33,10 @@ def load(name: str, platform: str) -> ModuleType:
 def described(
     buffers: Mapping[str, Any], batch: Sequence[Any], shards: Ints, most_images: int = MAX_IMAGES
 ) -> Iterator[dict[str, tuple[str, Ints]]]:
-    """One shard of the buffers that are not None, as csrc/common/python_support.h reads them.
+    """The dtype and shape of one shard of each buffer that is not None, as csrc/common/python_support.h reads them.
 
-    A symbolic batch axis may be very long, or be 1 and so stop being shared. There is a description for each such case.
+    A workspace must suit any value of a symbolic batch axis. The extremes are a very long axis, and a length of 1, at
+    which no operand is shared along the axis. This yields one description for each combination of the extremes.
     """
     own = dict(enumerate(batch[len(shards) :], len(shards)))
     symbolic = [axis for axis, size in own.items() if not isinstance(size, int)]

@@ -1,4 +1,4 @@
-"""What a back end provides. A module with these names is one; `registry` lists them."""
+"""What a back end provides. Any module with the names in `Backend` is a back end, and `registry` lists them."""
 
 from typing import Protocol
 
@@ -11,16 +11,17 @@ from jax_deform._core.regions import PoolOperands
 class Backend(Protocol):
     """The functions may be any JAX code. They are traced only while lowering, so they need no transformation rules.
 
-    Each is told the types of its results, and may return a wider dtype. A gradient has its operand's shape, so it is
-    summed over the axes that broadcast; one that is not wanted is None. The cotangent's batch axes may be 1 too.
+    Each function is told the types of its results, and may return a wider dtype. A gradient has its operand's shape,
+    so it is summed over the axes that broadcast. An unwanted gradient is None. The cotangent's batch axes may be 1 too.
     The `call.shards` axes must not be sliced, merged or reduced.
 
-    The gradient of x does not depend on x, which may then be a placeholder that costs nothing unless it is read.
+    The gradient of x does not depend on x. When no other gradient is wanted, x may be a placeholder of zeros, which XLA
+    never allocates as long as the back end does not read it.
     """
 
     @property
     def makes_custom_calls(self) -> bool:
-        """If not, an operand of a forward pass may be 1 along the shard axes too."""
+        """If False, an operand of a forward pass may be 1 along the shard axes too."""
 
     @property
     def problem(self) -> str | None:
@@ -39,7 +40,7 @@ class Backend(Protocol):
     ) -> Gradients[Array]: ...
 
     def pool(self, call: Call, operands: PoolOperands, y: ShapeDtypeStruct) -> Array:
-        """`pool_by_points` makes this and its gradients from `gather`."""
+        """`pool_by_points` makes `pool` and `pool_gradients` from `gather` and `gather_gradients`."""
 
     def pool_gradients(
         self, call: Call, operands: PoolOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]

@@ -1,4 +1,4 @@
-"""Normalises static arguments, and says what is wrong with those that cannot be."""
+"""Normalises static arguments, or says what is wrong with them."""
 
 import math
 import operator
@@ -21,7 +21,7 @@ def is_sequence(value: Any) -> bool:
 
 
 def is_static(*sizes: Any) -> bool:
-    """Whether none is one of `jax.export`'s symbolic sizes."""
+    """Whether all of `sizes` are known numbers, and not symbolic sizes of `jax.export`."""
     return not any(map(export.is_symbolic_dim, sizes))
 
 
@@ -48,7 +48,7 @@ def per_axis(name: str, value: Any, rank: int, minimum: int | None = 1) -> Ints:
 
 
 def spatial_shape(name: str, value: Any, rank: int, symbolic: bool = False) -> Ints:
-    """A shape, which unlike a stride is never a bare int above one dimension."""
+    """One size for each axis. Unlike a stride, a shape may be a bare int only in one dimension."""
     sizes = value if is_sequence(value) else [value]
     if len(sizes) != rank:
         raise ValueError(f"{name} must hold {rank} spatial sizes, without batch or channels, got {value!r}")

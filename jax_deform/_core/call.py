@@ -56,7 +56,7 @@ class Gradients(NamedTuple, Generic[T_co]):
 
     @staticmethod
     def of(operands: "Operands | Gradients") -> "Gradients":
-        """Those of the operands that can be differentiated."""
+        """Each operand that can be differentiated, in the field of its name."""
         return Gradients(*(getattr(operands, name, None) for name in Gradients._fields))
 
     @property
@@ -70,7 +70,7 @@ class Call:
     feature_groups: int = 1
     precision: lax.PrecisionLike = None
     reproducible: bool = False
-    # The sizes of the leading batch axes that devices divide. No array broadcasts along them.
+    # The shard axes' sizes. These leading batch axes are divided among devices; `_primitives/shards.py` adds them.
     shards: Ints = ()
     pooling: Pooling | None = None
 

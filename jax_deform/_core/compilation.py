@@ -16,9 +16,9 @@ R = TypeVar("R")
 
 
 def one_program(arrays: Sequence[str], numbers: Sequence[str] = ()) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """`jax.jit` for arguments as users write them. Those named are traced, and all others are static.
+    """`jax.jit` for arguments as users write them. The named `arrays` and `numbers` are traced, and the rest static.
 
-    Otherwise each step of an eager call would compile on its own for every new shape, and would run, and allocate,
+    Without `jit`, each step of an eager call would compile on its own for every new shape, and would run, and allocate,
     before a later step could refuse the call.
     """
     converters = dict.fromkeys(arrays, _array) | dict.fromkeys(numbers, real_number)
@@ -42,9 +42,10 @@ def one_program(arrays: Sequence[str], numbers: Sequence[str] = ()) -> Callable[
             options = tuple((name, _frozen(value)) for name, value in given.items() if name not in traced)
             try:
                 hash(options)
-            except TypeError:  # Such as a traced size. The function's own checks say what is wrong with it.
+            except TypeError:  # Such as a traced size. The function's own checks will name the argument.
                 return function(*args, **kwargs)
-            return compiled(traced, options, repr(options))  # 1, 1.0 and True are equal, but not equally valid.
+            # The spelling is part of the cache's key, because 1, 1.0 and True are equal but not equally valid.
+            return compiled(traced, options, repr(options))
 
         return call
 
@@ -52,7 +53,7 @@ def one_program(arrays: Sequence[str], numbers: Sequence[str] = ()) -> Callable[
 
 
 def _array(name: str, value: Any) -> Any:
-    """`jit` takes NumPy's numbers as they are, whereas converting them first would compile for each shape too."""
+    """A NumPy array goes to `jit` as it is, since converting it first would compile one more program for each shape."""
     if type(value) is np.ndarray and (value.dtype.kind in "biu" or value.dtype in FLOAT_DTYPES):
         return value
     return real_array(name, value)

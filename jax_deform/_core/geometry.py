@@ -77,7 +77,7 @@ class Geometry:
     boundary: tuple[str, ...]
     # A sample is the interpolation's derivative of this order along each axis. Tangents are made of such samples.
     derivatives: Ints
-    cubic: bool = False  # Only `gather` has this.
+    cubic: bool = False  # Only `gather` can be cubic.
 
     def __post_init__(self) -> None:
         for what, size, limit in self.limits():
@@ -145,7 +145,7 @@ class Geometry:
 
     @property
     def degree(self) -> int:
-        """Of the interpolation along each axis, where a sample reads one more pixel than this."""
+        """The degree of the interpolating polynomial. Along each axis, a sample reads `degree + 1` pixels."""
         return 3 if self.cubic else 1
 
     @property
@@ -161,7 +161,7 @@ class Geometry:
         return math.prod(self.output_shape)
 
     def tap_coordinates(self, axis: int) -> Array:
-        """Along one axis, as int32 that broadcasts to (*output_shape, G, K)."""
+        """Each tap's undisplaced position along one axis, as int32 that broadcasts to (*output_shape, G, K)."""
         shape = [size if other == axis else 1 for other, size in enumerate(self.output_shape)]
         starts = lax.broadcasted_iota(jnp.int32, (*shape, 1, 1), axis) * self.strides[axis]
         starts -= constant(self.pad_low[axis], jnp.int32)
@@ -169,7 +169,7 @@ class Geometry:
         return starts + taps.reshape(*[1] * self.rank, 1, self.taps)
 
     def attributes(self) -> dict[str, np.ndarray]:
-        """As the native handlers read it."""
+        """The geometry as the native handlers read it."""
         if not is_static(self.input_pixels, self.output_pixels):
             raise ValueError(
                 f"the native kernels need static sizes, but for the batch's, got an input of {self.levels[0]} and an"

@@ -1,4 +1,4 @@
-"""Sizes past which a call is refused while it is traced. The handlers check the same ones, in csrc/common."""
+"""Sizes past which a call is refused while it is traced. The handlers check the same limits, in csrc/common."""
 
 import itertools
 import math
@@ -31,7 +31,8 @@ def check_batch(batch: Ints, shapes: Mapping[str, Ints]) -> None:
     axes = [axis for axis, size in enumerate(batch) if size != 1]
     kernel = shapes.get("kernel", batch)
     for name, shape in shapes.items():
-        # The handlers order the batch by kernel, so a change in how that is shared ends a run too.
+        # A run is a stretch of batch axes along which an array is not shared. The handlers group the images by their
+        # kernel, so a run also ends where the kernel starts or stops being shared.
         runs = itertools.groupby((shape[axis] != 1, kernel[axis] != 1) for axis in axes)
         count = sum(unshared for (unshared, _), _ in runs)
         check_limit(f"the number of separate runs of unbroadcast batch axes in {name}", count, MAX_RUNS)

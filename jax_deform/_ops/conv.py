@@ -218,7 +218,7 @@ def deform_conv_transpose(
 
 
 def _expose_lost_taps(geometry: Geometry, offset: Array, mask: Array | None) -> tuple[Array, Array]:
-    """A tap with a non-finite offset lands nowhere, so a scatter would drop it silently. Moves its NaN to the mask."""
+    """A tap with a non-finite offset lands nowhere, so a scatter would silently drop it. Give it a NaN mask instead."""
     finite = jnp.isfinite(offset).all(-1)
     scale = jnp.where(finite, jnp.float32(1), jnp.nan)
     if mask is not None:

@@ -17,7 +17,7 @@ from jax_deform._ops.conv import conv_data, deform_conv, kernel_array
 
 
 def _offsets(input_shape: Sequence[int], kernel_size: IntOrInts, strides: IntOrInts) -> np.ndarray:
-    """In float64: each tap is a point on the plane tangent to the sphere at its window's centre."""
+    """The offsets in float64. Each tap is a point on the plane tangent to the sphere at its window's centre."""
     geometry = Geometry.window(spatial_shape("input_shape", input_shape, 2, symbolic=True), kernel_size, strides)
     if not is_static(geometry.input_pixels):
         raise TypeError(f"a panorama's height and width must be static, got {geometry.levels[0]}")
@@ -102,7 +102,7 @@ def equi_conv(
     """
     kernel, groups = kernel_array(kernel, feature_group_count, ranks=(2,))
     batch, x, kernel, bias = conv_data(x, kernel, bias, groups)
-    # Before the table of offsets is made.
+    # Refuse a huge kernel before its table of offsets is allocated.
     check_column(math.prod(kernel.shape[:2]), max(x.shape[-1], kernel.shape[-1]))
     offset = _offsets(batch.example_shape[:2], kernel.shape[:2], strides)
     return deform_conv(

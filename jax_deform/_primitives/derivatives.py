@@ -1,7 +1,7 @@
 """The derivatives of an operation's two passes, as sums of more such passes. So every order runs on the same kernels.
 
 An operation is linear in x, mask and kernel, so a tangent of one of those takes its place. Moving the samples along an
-axis is the same operation on the interpolation's slopes along that axis, with the motion as a factor of the mask.
+axis is the same operation on the interpolation's slopes along the axis, with the motion as a factor of the mask.
 Growing a box of `pool` moves each sample by its own share of the growth, which `Pooling.in_size` supplies.
 """
 
@@ -29,7 +29,7 @@ class _Term(NamedTuple):
 
 
 def _terms(operation: Operation, operands: Operands, tangents: Gradients[Array]) -> Iterator[_Term]:
-    """Their results add up to the tangent of the operation's, but for the bias."""
+    """The terms' results add up to the tangent of the operation's result, leaving out the bias's tangent."""
     if isinstance(operands, ConvOperands):
         operands = operands._replace(bias=None)
     for name in ("x", "mask", "kernel"):
@@ -79,7 +79,7 @@ def of_gradients(
     cotangent_tangent: Array | None,
     wanted: tuple[str, ...],
 ) -> list[Array]:
-    """The tangents of the wanted gradients, in that order."""
+    """The tangents of the wanted gradients, in the order of `wanted`."""
     parts = [] if cotangent_tangent is None else [backward(operation, operands, cotangent_tangent, wanted)]
     for term in _terms(operation, operands, tangents):
         if names := tuple(name for name in wanted if name not in (term.replaced, "bias")):

@@ -13,7 +13,7 @@ from jax_deform._core.call import Call, Gradients, OperandsT
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Operation(abc.ABC, Generic[OperandsT]):
-    """It has one result, in the dtype of x, which but for the bias is linear in each of x, mask and kernel."""
+    """An operation has one result, in the dtype of x. Without its bias, it is linear in each of x, mask and kernel."""
 
     name: ClassVar[str]
 
@@ -25,7 +25,7 @@ class Operation(abc.ABC, Generic[OperandsT]):
 
     @abc.abstractmethod
     def result_shape(self, operands: OperandsT) -> Ints:
-        """Of one example."""
+        """The shape of one example's result."""
 
     @abc.abstractmethod
     def forward(self, backend: Backend, operands: OperandsT, y: ShapeDtypeStruct) -> Array: ...

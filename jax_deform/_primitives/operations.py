@@ -47,7 +47,7 @@ def conv_transpose(
     implementation: str | None,
     reproducible: bool,
 ) -> Array:
-    """The adjoint of `conv` in x. So x has the shape of that result, the result has that of its x, and no bias."""
+    """The adjoint of `conv` in x, with no bias. It maps the shape of `conv`'s result to the shape of `conv`'s x."""
     call = _conv_call(geometry, operands.kernel, feature_groups, precision, reproducible)
     return rules.apply(_ConvTranspose(call, checked_implementation(implementation)), operands)
 
@@ -113,7 +113,7 @@ class _Conv(Operation[ConvOperands]):
 
 
 class _ConvTranspose(Operation[ConvOperands]):
-    """`conv` with the image and the cotangent exchanged, so a back end needs nothing more for it."""
+    """`conv` with the image and the cotangent exchanged, so a back end needs no code of its own for it."""
 
     name = "conv_transpose"
 

@@ -6,8 +6,9 @@ does not map are one case: a batch axis of size 1.
     forward   --jvp-->  forward_tangent   --transpose-->  custom_vjp  -->  backward
     backward  --jvp-->  backward_tangent  --transpose-->  backward_tangent and forward_tangent
 
-Reverse mode transposes a tangent without evaluating it, so one backward call gives all the gradients. Forward mode
-evaluates it, which a bare `custom_vjp` forbids, as the passes that `derivatives` expands it to.
+`forward` and `backward` are the passes, which a back end runs. The other two primitives are the passes' tangents.
+Reverse mode transposes a tangent without evaluating it, so one backward call gives all the gradients. Forward mode,
+which a bare `custom_vjp` forbids, evaluates the tangent as the sum of passes that `derivatives` writes for it.
 """
 
 import dataclasses
@@ -44,7 +45,7 @@ def apply(operation: Operation[OperandsT], operands: OperandsT) -> Array:
 
 
 class _Inputs(NamedTuple):
-    """Those of any of the four primitives. A tangent has the type of its primal."""
+    """The inputs of any of the four primitives. A tangent has the type of its primal."""
 
     operands: Any
     cotangent: Any = None
@@ -57,8 +58,8 @@ class _Pass:
     """A primitive's one parameter."""
 
     operation: Operation
-    structure: PyTreeDef  # Of its `_Inputs`.
-    wanted: tuple[str, ...]  # The operands whose gradients are its results. With none, its result is the operation's.
+    structure: PyTreeDef  # Of the primitive's `_Inputs`.
+    wanted: tuple[str, ...]  # The operands whose gradients a backward pass gives. Empty for a forward pass.
 
     def __repr__(self) -> str:
         return " ".join([repr(self.operation), *self.wanted])
@@ -95,12 +96,12 @@ def _pull_back(operation: Operation, wanted: tuple[str, ...], operands: Operands
     return (type(operands)(**arrays),)
 
 
-# The first rule does not call `_with_vjp`, because jax.hessian differentiates it in forward mode.
+# The forward rule calls `_forward` and not `_with_vjp`, because jax.hessian differentiates the rule in forward mode.
 _with_vjp.defvjp(lambda operation, wanted, operands: (_forward(operation, operands), operands), _pull_back)
 
 
 def _expanded(*leaves: Array, of: _Pass) -> list[Array]:
-    """A tangent primitive in terms of the other two."""
+    """A tangent primitive as a sum of forward or backward passes."""
     operands, cotangent, tangents, cotangent_tangent = of.inputs(leaves)
     if not of.wanted:
         return [derivatives.of_result(_forward, of.operation, operands, tangents)]
@@ -143,13 +144,13 @@ def _tangent_jvp(primitive: Primitive, leaves: Sequence[Array], tangents: Sequen
 
 
 def _transposed(of: _Pass, at: _Inputs, linear: _Inputs, cotangents: Sequence) -> tuple[Gradients[Array], Array | None]:
-    """The transpose of a pass's derivative in those of its operands, and its cotangent, that `linear` has."""
+    """The transpose of a pass's derivative at `at`, in the operands and the cotangent that are not None in `linear`."""
     names = Gradients.of(linear.operands).names
     if not of.wanted:
-        # This repeats the forward call, but nothing reads the result, and the jit on `apply` removes it.
+        # This repeats the forward call, but nothing reads the result, so the jit on `apply` removes the call.
         _, pullback = jax.vjp(partial(_with_vjp, of.operation, names), at.operands)
         return Gradients.of(pullback(ad.instantiate_zeros(cotangents[0]))[0]), None
-    # Second derivatives are symmetric.
+    # Second derivatives are symmetric, so the backward pass's derivative is its own transpose.
     direction = _named(of.wanted, _without_zeros(cotangents))
     gradients = _bind(_backward_tangent_p, of.operation, _Inputs(*at[:2], direction), names) if names else []
     if linear.cotangent is None:
@@ -159,7 +160,11 @@ def _transposed(of: _Pass, at: _Inputs, linear: _Inputs, cotangents: Sequence) -
 
 
 def _transpose(cotangents: Sequence, *leaves: Any, of: _Pass) -> list[Array | None]:
-    """A pass is linear in one factor, so it is its own derivative. A tangent primitive is also linear in tangents."""
+    """The transpose rule of all four primitives.
+
+    A pass is linear in any one factor (x, mask, kernel or the cotangent), so in that factor it equals its derivative.
+    A tangent primitive is linear in one factor too, and also in all its tangents together.
+    """
     undefined = [ad.is_undefined_primal(leaf) for leaf in leaves]
     linear = of.inputs([is_linear or None for is_linear in undefined])
     at = of.inputs([ad.zeros_like_aval(a.aval) if zero else a for a, zero in zip(leaves, undefined, strict=True)])
@@ -177,7 +182,7 @@ def _transpose(cotangents: Sequence, *leaves: Any, of: _Pass) -> list[Array | No
 
 
 def _transpose_expanded(cotangents: Sequence, leaves: Sequence[Array], linear: Sequence[bool], of: _Pass) -> list:
-    """A tangent primitive's transpose in a factor, which several of its passes may have."""
+    """A tangent primitive's transpose in a factor. Several of the passes that it expands to may hold the factor."""
     factors = {i: leaf for i, leaf in enumerate(leaves) if linear[i]}
     transposed = jax.linear_transpose(partial(_expanded_with, leaves, of), factors)
     (results,) = transposed([ad.instantiate_zeros(cotangent) for cotangent in cotangents])
@@ -196,7 +201,7 @@ def _batch(primitive: Primitive, axis: Any, leaves: Sequence, dims: Sequence, *,
     """The mapped axis becomes a batch axis. An unmapped operand is copied only to get one derivative per element."""
     mapped = any(dim is not None for dim in dims)
     if mapped:
-        # An operand and its tangent have one name, and keep one shape. Cotangents have no name.
+        # An operand and its tangent share a name, so both get the same shape. A cotangent's name is None.
         names = [path[1].name if len(path) > 1 else None for path, _ in jax.tree.leaves_with_path(of.inputs(leaves))]
         whole = {None, *of.wanted, *(name for name, dim in zip(names, dims, strict=True) if dim is not None)}
         sizes = [(axis.size, axis.explicit_mesh_axis) if name in whole else (1, None) for name in names]
@@ -206,7 +211,7 @@ def _batch(primitive: Primitive, axis: Any, leaves: Sequence, dims: Sequence, *,
 
 
 def _lower_with(function: Callable[..., Sequence[Array]], ctx: Any, *values: Any) -> Any:
-    # Types have been checked by now. Without their meshes, back ends need no sharding annotations.
+    # Types have been checked by now. Dropping their meshes spares the back ends from annotating shardings.
     with use_abstract_mesh(AbstractMesh((), ())):
         bare = ctx.replace(avals_in=[ShapedArray(a.shape, a.dtype) for a in ctx.avals_in])
         return mlir.lower_fun(function)(bare, *values)

@@ -30,10 +30,11 @@ def run_in_shards(
 ) -> list[Array]:
     """Calls `function(shards, inputs, results)` with each batch axis split into a shard axis and the rest.
 
-    XLA partitions a custom call only along axes that all its buffers have, so with `copies` each shard gets its own
-    copy of a broadcast operand. It always has its own partial gradient, which needs them too.
+    With `copies`, each shard gets its own copy of a broadcast operand. A custom call needs the copies, because XLA
+    partitions it only along axes that all its buffers have. A backward pass needs them too, because each shard makes
+    its own part of a broadcast operand's gradient, and the parts are summed here.
     """
-    # One device gets no shard axes: XLA copies an array with an axis of size 1 when it is given another in front.
+    # One device gets no shard axes: XLA copies an array with an axis of size 1 when a second such axis is put in front.
     shards = () if devices == 1 else tuple(math.gcd(size, devices) if isinstance(size, int) else 1 for size in batch)
     n = len(shards)
     interleaved = [*range(0, 2 * n, 2), *range(1, 2 * n, 2)]

@@ -112,7 +112,7 @@ def test_every_kind_of_sample_on_both_paths(case):
 
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_a_cubic_volume_is_a_product_of_lines(reproducible):
-    """The reference takes long to compile for 64 corners, so the oracle is Keys' formula on each axis."""
+    """The "xla" path takes long to compile for 64 corners, so the oracle is Keys' formula on each axis."""
     geometry, operands, cotangent = points([(3, 4, 2)], (2,), "zeros", cubic=True)
 
     def by_formula(operands):

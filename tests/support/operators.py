@@ -152,7 +152,7 @@ BOUNDARIES = ("zeros", "edge", "wrap", "reflect", "symmetric")
 
 
 def cheapest(build, batch=(2,)):
-    """In 1-D where the operator allows it, which halves the time that the plain-JAX reference takes to compile."""
+    """In 1-D where the operator allows it, which halves the time that the plain-JAX path takes to compile."""
     return build(batch, (5,)) if any(build is OPERATORS[name] for name in WITH_ANY_RANK) else build(batch)
 
 

@@ -47,7 +47,7 @@ def assert_trains_on_kernels(hlo):
     assert re.search(r'custom_call_target="jax_deform\w+', hlo)
     assert kernel_calls(hlo, "backward") or not on_cpu()
     # Off the CPU, adaptive pooling shares out its bins with `take_along_axis` and a scatter of integers.
-    assert not re.search(r"= b?f\d+\S* (gather|scatter)\((?!.*take_along_axis)", hlo), "the reference ran"
+    assert not re.search(r"= b?f\d+\S* (gather|scatter)\((?!.*take_along_axis)", hlo), "the plain-JAX path ran"
 
 
 def assert_no_data_moves(hlo):

@@ -21,7 +21,7 @@ import jax_deform
 )
 @op.each()
 def test_strict_promotion(build, x64, data, others, implementation):
-    """Promotion is checked while tracing, which for kernels and the reference means while lowering."""
+    """Promotion is checked while tracing, which for every back end means while lowering."""
     case = build().astype(others, **dict.fromkeys(DATA, data) | {"bias": "float16", "kernel": "float16"})
     expected = result_type(case)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.enable_x64(x64):

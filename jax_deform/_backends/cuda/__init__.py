@@ -12,8 +12,8 @@ from jax_deform._backends.slabs import Cost, Slab, SlabGradients
 from jax_deform._core.arrays import accumulation_dtype, sum_to
 from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients
 
-# Of temporary memory, for each shard. A loop costs launches and copies, so the layers of common models must fit whole.
-# What XLA adds must leave the total under 1 GB.
+# Temporary memory for each shard. A loop costs launches and copies, so the layers of common models must fit whole.
+# With XLA's own temporaries, the total must stay under 1 GB.
 BUDGET_BYTES = 768 * 2**20
 
 makes_custom_calls = True
@@ -83,7 +83,7 @@ def _conv_gradients(
     if _any_sampled(wanted):
         gradients = handlers.gradients(call, operands.sampled, products.columns_cotangent(cotangent), wanted, slab)
     if wanted.kernel is not None:
-        # These columns take the place of their cotangent in memory, so XLA must not gather them any earlier.
+        # The columns reuse the memory of the columns' cotangent, so XLA must not gather them until that is freed.
         x, cotangent, gradients = lax.optimization_barrier((operands.x, cotangent, gradients))
         columns = handlers.columns(call, operands.sampled._replace(x=x), slab, products.planes, in_backward_pass=True)
         gradients = gradients._replace(kernel=products.kernel_gradient(columns, cotangent))

@@ -1,6 +1,7 @@
 """Calls the CUDA handlers of `gather` on one slab. See csrc/cuda/gather.h.
 
-Columns are `(*shards, planes, *batch, *out, taps, C / planes)`. With one tap, they hold the sums over the taps.
+Columns are `(*shards, planes, *batch, *out, taps, C / planes)`. A plane holds one feature group's channels, or all the
+channels if there is one plane. For `gather` itself the taps axis has size 1, and holds the sums over the taps.
 """
 
 import importlib
@@ -22,7 +23,7 @@ from jax_deform._core.call import Call, GatherOperands, Gradients
 FORWARD = "jax_deform_cuda_gather_forward"
 BACKWARD = "jax_deform_cuda_gather_backward"
 
-# Each handler's operands and then its results, but for the last, which is the workspace.
+# Each handler's operands and then its results. The workspace follows as a last result.
 _BUFFERS = {
     FORWARD: ("x", "offset", "mask", "origin", "columns"),
     BACKWARD: ("x", "offset", "mask", "origin", "cotangent", "dx_so_far", "dx", "doffset", "dmask"),
@@ -34,8 +35,8 @@ class Plan(NamedTuple):
 
     path: str  # "general" for the forward handler; "atomic" or "sorted" for the backward one.
     launches: int  # Kernels and memsets, CUB's included.
-    can_round_dx: bool  # Whether dx may have the cotangent's dtype, and not only that of sums.
-    # The workspace: a fixed part, one for each example of dx, and one for each output pixel of each image.
+    can_round_dx: bool  # Whether dx may have the cotangent's dtype instead of the dtype of sums.
+    # The workspace's size: a fixed part, a part for each image of dx, and a part for each output pixel of each image.
     fixed_bytes: int
     bytes_per_image: int
     bytes_per_pixel: int
@@ -54,7 +55,7 @@ def plan(
     operands: Sequence[ShapeDtypeStruct],
     results: Sequence[ShapeDtypeStruct],
 ) -> Plan:
-    """Of a custom call in a compiled program. The types are all of its own, with the empty ones and the workspace."""
+    """The plan of a custom call in a compiled program, from all its buffers: empty ones and the workspace too."""
     *types, workspace = (*operands, *results)
     named = dict(zip(_BUFFERS[target], types, strict=True))
     shard_rank = named.pop("origin").ndim - 1
@@ -77,7 +78,8 @@ def columns(
     x, geometry, shards = operands.x, call.geometry, call.shards
     batch, taps = call.batch_shape(operands)[len(shards) :], 1 if summed else geometry.taps
     result = ShapeDtypeStruct((*shards, planes, *batch, *geometry.output_shape, taps, x.shape[-1] // planes), x.dtype)
-    # No handler reads this. It stops XLA from merging the two passes' calls and keeping the columns between them.
+    # No handler reads `in_backward_pass`. Without it XLA would merge the forward and the backward pass's equal calls,
+    # and keep the columns in memory between the passes.
     attributes = geometry.attributes() | {"in_backward_pass": in_backward_pass}
     (written,) = custom_call(FORWARD, [*operands, _origin(call, slab)], [result], shards, 0, attributes)
     assert written is not None
@@ -87,7 +89,7 @@ def columns(
 def gradients(
     call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
 ) -> SlabGradients:
-    """Those of x, offset and mask that are wanted, from the cotangent of the columns."""
+    """The wanted gradients of x, offset and mask, from the cotangent of the columns."""
     shards, buffers = call.shards, _backward_buffers(call, operands, cotangent, wanted)
     chosen, workspace = _plan_one_shard(call, buffers), 0
     if wanted.x is not None:
@@ -100,7 +102,7 @@ def gradients(
     inputs = [buffers["x"], operands.offset, operands.mask, _origin(call, slab), cotangent, dx_so_far]
     types = [buffers["dx"], buffers["doffset"], buffers["dmask"]]
     attributes = call.geometry.attributes() | {"reproducible": call.reproducible}
-    aliases = None if dx_so_far is None else {len(inputs) - 1: 0}  # The handler adds to it in place.
+    aliases = None if dx_so_far is None else {len(inputs) - 1: 0}  # The handler adds to dx_so_far in place.
     written = custom_call(BACKWARD, inputs, types, shards, workspace, attributes, aliases)
     pairs = zip(written, wanted, strict=False)
     dx, *others = (None if array is None or goal is None else sum_to(array, goal.shape) for array, goal in pairs)
@@ -108,7 +110,7 @@ def gradients(
 
 
 def gradients_cost(call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]) -> Cost:
-    """Of `gradients`, beyond its results. Here the cotangent is that of the operation's result."""
+    """The temporary memory of `gradients`. `cotangent` belongs to the operation's result, not to the columns."""
     per_image = per_pixel = 0
     if wanted.x is not None:
         shape, shard_rank = cotangent.shape, len(call.shards)
@@ -136,7 +138,7 @@ def _backward_buffers(
     every_pixel = _batch(call, operands, cotangent) + call.geometry.output_shape
 
     def per_sample(gradient: ShapeDtypeStruct | None) -> ShapeDtypeStruct | None:
-        """The handler writes one gradient for each sample, and XLA sums those of a shared operand: no atomics."""
+        """The handler writes one gradient for each sample, and XLA sums them for a shared operand: no atomics."""
         if gradient is None:
             return None
         shape = every_pixel + gradient.shape[len(every_pixel) :]
@@ -152,7 +154,7 @@ def _backward_buffers(
 
 
 def _plan_one_shard(call: Call, buffers: Mapping[str, Any]) -> Plan:
-    """A symbolic size counts as 1. If the real one calls for a path that lacks its workspace, atomics run instead."""
+    """A symbolic size counts as 1. If the real size needs more workspace, the handler takes the atomic path."""
 
     def of_shard(shape: Sequence[Any]) -> list[int]:
         return [n if axis >= len(call.shards) and isinstance(n, int) else 1 for axis, n in enumerate(shape)]

@@ -1,7 +1,7 @@
 """The three products among a convolution's columns, kernel and result, which the CUDA back end leaves to XLA.
 
 Axes are named `s` (shards), `b` (batch), `p` (output pixels), `k` (taps), `f` (feature groups), and `c` and `o` (one
-group's input and output channels). `s` and `b` each stand for several. `u` numbers the parts of a sum.
+group's input and output channels). `s` and `b` each stand for several axes. `u` numbers the parts of a sum.
 """
 
 import dataclasses
@@ -14,9 +14,9 @@ from jax import Array, lax
 from jax_deform._core.arrays import accumulation_dtype
 from jax_deform._core.call import Call
 
-_LANE_BYTES = 16  # As in csrc/cuda/lanes.h.
+_LANE_BYTES = 16  # A lane is the channels that one thread loads at once, as in csrc/cuda/lanes.h.
 _FULL_CARD = 140 * 128 * 128  # A product with this many results has a tile for each multiprocessor of a large GPU.
-_SHORTEST_PART = 256  # In pixels.
+_SHORTEST_PART = 256  # Of the kernel gradient's sum, in pixels.
 
 _Labelled = tuple[Array, list[int]]
 
@@ -28,11 +28,11 @@ class Products:
 
     @property
     def planes(self) -> int:
-        """Columns are written group by group, which spares XLA a transpose, unless that would split a lane."""
+        """One plane of columns for each feature group spares XLA a transpose. A plane must hold whole lanes."""
         return 1 if self.kernel.shape[-2] * self.kernel.dtype.itemsize % _LANE_BYTES else self.call.feature_groups
 
     def bytes_per_pixel(self, *, forward: bool) -> int:
-        """Of the columns or their cotangent, and of the result if it is unrounded or XLA may transpose it by group."""
+        """The columns or their cotangent, plus a wide copy of the result where XLA rounds or transposes one."""
         taps, width, features = self.kernel.shape[-3:]
         copies = 1 if self._in_planes or self._depthwise else 2
         columns = taps * width * self.call.feature_groups * self.kernel.dtype.itemsize
@@ -53,14 +53,14 @@ class Products:
     def kernel_gradient(self, columns: Array, cotangent: Array) -> Array:
         unshared = [axis for axis in self._labels("b") if self.kernel.shape[axis] != 1]
         factors = self._in_parts(self._columns(columns), self._result(cotangent))
-        labels = self._labels("sf") + unshared + self._labels("ukco")  # In the planes' order, or XLA transposes them.
+        labels = self._labels("sf") + unshared + self._labels("ukco")  # In any other order, XLA transposes the columns.
         summed = self._contract(*factors, labels).sum(-4)
         return jnp.moveaxis(summed, len(self.call.shards), -2).reshape(self.kernel.shape)
 
     def _in_parts(self, a: _Labelled, b: _Labelled) -> tuple[_Labelled, _Labelled]:
         """Divides the sum over images and pixels into equal parts, enough to keep a GPU busy.
 
-        Otherwise XLA divides it by a power of two, and first copies the columns to pad them to a multiple of that.
+        Otherwise XLA divides the sum into a power of two of parts, and first copies the columns to pad them to fit.
         """
         sizes_a, sizes_b = (dict(zip(labels, array.shape, strict=True)) for array, labels in (a, b))
         merged = self._labels("p")
@@ -88,7 +88,7 @@ class Products:
         return self.kernel.shape[-2] == 1 and self.call.feature_groups > 1
 
     def _labels(self, axes: str) -> list[int]:
-        """For `einsum`. A shard or batch axis is labelled by its position in the kernel."""
+        """The named axes' labels for `einsum`. A shard or batch axis is labelled by its position in the kernel."""
         rank = self.kernel.ndim - 3
         several = {"s": range(len(self.call.shards)), "b": range(len(self.call.shards), rank)}
         return [label for axis in axes for label in several.get(axis, [rank + ord(axis)])]
@@ -124,6 +124,6 @@ class Products:
 
 
 def _with_axes(array: Array, labels: Sequence[int], every: Sequence[int]) -> Array:
-    """`array` with its axes in the order of `every`, and of size 1 where it had none."""
+    """`array` with its axes in the order of `every`, and an axis of size 1 for each label that it lacks."""
     ordered = array.transpose([labels.index(label) for label in every if label in labels])
     return jnp.expand_dims(ordered, [axis for axis, label in enumerate(every) if label not in labels])

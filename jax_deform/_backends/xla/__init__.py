@@ -15,7 +15,7 @@ from jax_deform._backends.xla import example
 from jax_deform._core.arrays import accumulation_dtype
 from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients, Operands, OperandsT
 
-BUDGET_BYTES = 256 * 2**20  # Of temporary memory, for each shard.
+BUDGET_BYTES = 256 * 2**20  # Temporary memory for each shard.
 _SHORT_SUM = 256  # As many terms as a scatter may add one by one in float32 and stay right.
 
 makes_custom_calls = False
@@ -91,7 +91,7 @@ def _copies(call: Call, operands: Operands) -> example.Copies | None:
     sharing = tuple(size if own == 1 else 1 for size, own in zip(batch, operands.x.shape, strict=False))
     samples = math.prod(sharing) * geometry.output_pixels * geometry.taps
     samples_per_copy = _SHORT_SUM // _corners(call) * geometry.input_pixels
-    if max_dim(samples, samples_per_copy) == samples_per_copy:  # With symbolic sizes, only if JAX can prove it.
+    if max_dim(samples, samples_per_copy) == samples_per_copy:  # With symbolic sizes, only when provably equal.
         return None
     images = lax.iota(jnp.uint32, math.prod(sharing)).reshape(sharing)
     return example.Copies(count=max_dim((samples - 1) // samples_per_copy + 1, 1), image=images)

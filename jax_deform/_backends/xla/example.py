@@ -1,7 +1,7 @@
 """`gather` and `conv` in plain JAX, on one example.
 
 JAX differentiates these functions once, for a backward pass. Their higher derivatives would be wrong at integer
-positions, so those come from `_primitives/derivatives.py` as on every back end.
+positions, and come instead from `_primitives/derivatives.py` as on every back end.
 """
 
 import dataclasses
