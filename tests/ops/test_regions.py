@@ -9,6 +9,15 @@ import pytest
 from support import operators as op
 from support.case import Case
 from support.checks import assert_close, assert_equal, check, forward, quick_jit, random_like, run
+from support.transforms import (
+    assert_no_data_moves,
+    batch_specs,
+    compile_and_compare,
+    each_axis_type,
+    make_mesh,
+    needs_four_devices,
+    placed,
+)
 
 import jax_deform
 
@@ -141,6 +150,18 @@ def test_the_scales_can_be_learnt(build, implementation):
     for name, value in scales.items():
         ahead, behind = (case.with_options(**scales | {name: value + step}).by_loops().sum() for step in (1e-7, -1e-7))
         assert_close(slopes[name], (ahead - behind) / 2e-7, 1e-4, name)
+
+
+@needs_four_devices
+@each_axis_type
+@op.each("psroi_pool", "adaptive")
+def test_the_spatial_scale_of_a_sharded_batch(build, axis_type):
+    case, mesh = build((4,)), make_mesh(axis_type, a=4)
+    slope = jax.grad(lambda scale, arrays: case.with_options(spatial_scale=scale).function()(arrays).sum())
+    ahead, behind = (case.with_options(spatial_scale=0.77 + step).analytic()[0].sum() for step in (1e-7, -1e-7))
+    with jax.set_mesh(mesh):
+        arguments = 0.77, placed(case.arrays, mesh, batch_specs(case))
+        assert_no_data_moves(compile_and_compare(slope, arguments, (ahead - behind) / 2e-7, 1e-4).as_text())
 
 
 def test_the_gradient_of_an_adaptive_scale_on_a_ramp():
