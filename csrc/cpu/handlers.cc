@@ -2,10 +2,13 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
+#include <mutex>
+#include <utility>
+
 #include "common/ffi_support.h"
-#include "cpu/instruction_set.h"
-#include "cpu/passes.h"
-#include "cpu/pool/pool.h"
+#include "cpu/chooser.h"
+#include "cpu/passes/pool/pool.h"
 
 namespace jax_deform::cpu {
 namespace {
@@ -13,7 +16,17 @@ namespace {
 using In = ffi::AnyBuffer;
 using Out = ffi::Result<ffi::AnyBuffer>;
 
+std::atomic<int> observed_threads{0};
+std::mutex records_mutex;
+std::vector<TeamRecord> records;
+
+void Record(TeamRecord record) {
+  const std::lock_guard lock(records_mutex);
+  records.push_back(std::move(record));
+}
+
 ThreadPool Borrow(ffi::ThreadPool& pool) {
+  if (const int threads = observed_threads) return {threads, nullptr, Record};
   return {static_cast<int>(pool.num_threads()), [&](std::function<void()> work) { pool.Schedule(std::move(work)); }};
 }
 
@@ -48,15 +61,17 @@ Buffers Inputs(In x, In offset, In mask, In kernel, In bias) {
   return buffers;
 }
 
-bool RoundsSamples(const ffi::Dictionary& attributes) { return ToDims(attributes, "round_samples") == Dims{1}; }
+Options ToOptions(const ffi::Dictionary& attributes) {
+  return ReadOptions([&](const char* name) { return Attribute<bool>(attributes, name); });
+}
 
 ffi::Error HandleForward(ffi::ThreadPool pool, ffi::Dictionary attributes, In x, In offset, In mask, In kernel, In bias,
                          Out y, ffi::ResultBuffer<ffi::U8> workspace) {
   return Guarded([&] {
     Buffers buffers = Inputs(x, offset, mask, kernel, bias);
     buffers.y = Result("y", y);
-    Forward(ForwardProblem(ToGeometry(attributes), buffers, RoundsSamples(attributes)), ChosenInstructionSet(),
-            Scratch(workspace), Borrow(pool));
+    Run(ForwardProblem(ToGeometry(attributes), buffers, ToOptions(attributes)), ChosenInstructionSet(),
+        Scratch(workspace), Borrow(pool));
   });
 }
 
@@ -71,8 +86,8 @@ ffi::Error HandleBackward(ffi::ThreadPool pool, ffi::Dictionary attributes, In x
     buffers.sampling.dmask = Result("dmask", dmask);
     buffers.dkernel = Result("dkernel", dkernel);
     buffers.dbias = Result("dbias", dbias);
-    Backward(BackwardProblem(ToGeometry(attributes), buffers, RoundsSamples(attributes)), ChosenInstructionSet(),
-             Scratch(workspace), Borrow(pool));
+    Run(BackwardProblem(ToGeometry(attributes), buffers, ToOptions(attributes)), ChosenInstructionSet(),
+        Scratch(workspace), Borrow(pool));
   });
 }
 
@@ -93,6 +108,12 @@ auto BindInputs() {
 }
 
 }  // namespace
+
+std::vector<TeamRecord> Observe(int threads) {
+  observed_threads = threads;
+  const std::lock_guard lock(records_mutex);
+  return std::exchange(records, {});
+}
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDeformCpuForward, HandleForward, BindInputs().Ret<In>().Ret<ffi::Buffer<ffi::U8>>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(

@@ -1,9 +1,14 @@
 // The FFI handlers. All take the geometry as attributes, and an empty uint8 buffer for whatever is absent.
 #pragma once
 
+#include "cpu/runtime/team.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_deform::cpu {
+
+// From now on, handlers see an observed pool of `threads` threads, or XLA's own pool again if `threads` is 0.
+// Returns what was recorded since the last call. Tests and benchmarks use this.
+std::vector<TeamRecord> Observe(int threads);
 
 // (x, offset, mask, kernel, bias) -> (y, workspace)
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxDeformCpuForward);

@@ -3,7 +3,7 @@
 namespace jax_deform::cpu {
 namespace {
 
-Problem Bind(const Geometry& geometry, const Buffers& b, bool round_samples, bool forward) {
+Problem Bind(const Geometry& geometry, const Buffers& b, Options options, bool forward) {
   const SamplingBuffers& s = b.sampling;
   const Batch batch(BatchRank(geometry, s.offset), {&s.x, &s.dx, &s.offset, &s.mask, &b.kernel, &b.bias, &b.y},
                     b.kernel);
@@ -23,7 +23,7 @@ Problem Bind(const Geometry& geometry, const Buffers& b, bool round_samples, boo
   const bool all_bfloat16 =
       (!s.x || data == Dtype::kBFloat16) && b.kernel.dtype == Dtype::kBFloat16 && b.y.dtype == Dtype::kBFloat16;
   const Sizes sizes{data == Dtype::kFloat64,
-                    round_samples && all_bfloat16,
+                    options.round_samples && all_bfloat16,
                     geometry.rank,
                     geometry.slopes,
                     geometry.taps,
@@ -42,17 +42,35 @@ Problem Bind(const Geometry& geometry, const Buffers& b, bool round_samples, boo
           batch.Bind(b.bias, {features}),
           forward ? batch.BindUnshared(b.y, y) : batch.Bind(b.y, y),
           batch.Bind(b.dkernel, kernel),
-          batch.Bind(b.dbias, {features})};
+          batch.Bind(b.dbias, {features}),
+          forward};
 }
 
 }  // namespace
 
-Problem ForwardProblem(const Geometry& geometry, const Buffers& buffers, bool round_samples) {
-  return Bind(geometry, buffers, round_samples, true);
+Results Problem::results() const {
+  const auto bit = [](const Operand& operand, Results result) { return operand ? result : 0; };
+  return forward
+             ? kY
+             : bit(dx, kDx) | bit(doffset, kDoffset) | bit(dmask, kDmask) | bit(dkernel, kDkernel) | bit(dbias, kDbias);
 }
 
-Problem BackwardProblem(const Geometry& geometry, const Buffers& buffers, bool round_samples) {
-  const Problem p = Bind(geometry, buffers, round_samples, false);
+Problem Problem::Only(Results results) const {
+  Problem part = *this;
+  if (!(results & kDx)) part.dx = {};
+  if (!(results & kDoffset)) part.doffset = {};
+  if (!(results & kDmask)) part.dmask = {};
+  if (!(results & kDkernel)) part.dkernel = {};
+  if (!(results & kDbias)) part.dbias = {};
+  return part;
+}
+
+Problem ForwardProblem(const Geometry& geometry, const Buffers& buffers, Options options) {
+  return Bind(geometry, buffers, options, true);
+}
+
+Problem BackwardProblem(const Geometry& geometry, const Buffers& buffers, Options options) {
+  const Problem p = Bind(geometry, buffers, options, false);
   Require(p.x || !p.dkernel, "x is needed unless dx alone is wanted");
   const Dtype sums = p.sizes.float64 ? Dtype::kFloat64 : Dtype::kFloat32;
   const auto require_sums = [&](const Buffer& gradient, bool summed) {

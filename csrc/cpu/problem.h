@@ -5,6 +5,22 @@
 
 namespace jax_deform::cpu {
 
+// What a call's attributes allow, beside the geometry.
+struct Options {
+  bool round_samples;  // bfloat16 products on bfloat16 data
+};
+
+template <class Get>
+Options ReadOptions(const Get& get) {
+  return {get("round_samples")};
+}
+
+// A set of a call's results.
+using Results = unsigned;
+constexpr Results kY = 1, kDx = 2, kDoffset = 4, kDmask = 8, kDkernel = 16, kDbias = 32;
+constexpr Results kGradients = kDx | kDoffset | kDmask | kDkernel | kDbias;
+inline constexpr const char* kResultNames[] = {"y", "dx", "doffset", "dmask", "dkernel", "dbias"};
+
 struct Sizes {
   bool float64;
   bool bfloat16_products;  // whether samples may be rounded to bfloat16, which the other factors already are
@@ -29,11 +45,17 @@ struct Problem : Sampling {
   Sizes sizes;
   int64_t run_length;  // consecutive images that share a kernel
   Operand kernel, bias, y, dkernel, dbias;
+  bool forward;        // Otherwise `y` is the cotangent.
+  bool plain = false;  // whether every offset is zero and there is no mask, as the chooser found
+
+  int64_t run_pixels() const { return run_length * geometry.output_pixels; }
+  Results results() const;
+  // The same call with fewer gradients.
+  Problem Only(Results results) const;
 };
 
 // These throw std::invalid_argument unless the buffers fit each other and the geometry.
-// `round_samples` allows bfloat16 products on bfloat16 data.
-Problem ForwardProblem(const Geometry& geometry, const Buffers& buffers, bool round_samples);
-Problem BackwardProblem(const Geometry& geometry, const Buffers& buffers, bool round_samples);
+Problem ForwardProblem(const Geometry& geometry, const Buffers& buffers, Options options);
+Problem BackwardProblem(const Geometry& geometry, const Buffers& buffers, Options options);
 
 }  // namespace jax_deform::cpu

@@ -1,9 +1,9 @@
 """The CPU back end: one fused handler for each pass. To the handlers, `gather` is a `conv` without a kernel."""
 
+import os
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_deform._backends import extensions
@@ -25,6 +25,8 @@ except ModuleNotFoundError as error:
 
 makes_custom_calls = True
 problem: str | None = None
+# A workspace has room for this many threads. Any pool of threads runs in it, with the same bits.
+cores = os.cpu_count() or 1
 
 
 def _inputs(operands: Operands) -> dict[str, Array | None]:
@@ -121,11 +123,10 @@ def _pool(
     return _run(f"jax_deform_cpu_pool_{'backward' if y is None else 'forward'}", call, batch, inputs, results)
 
 
-def _rounding(call: Call) -> dict[str, np.ndarray]:
+def _options(call: Call) -> dict[str, bool]:
     """Only the default precision lets the kernels round samples of bfloat16 data before they multiply them."""
     precisions = call.precision if isinstance(call.precision, tuple) else (call.precision,)
-    allowed = all(lax.Precision(precision) == lax.Precision.DEFAULT for precision in precisions)
-    return {"round_samples": np.array([allowed], np.int64)}
+    return {"round_samples": all(lax.Precision(precision) == lax.Precision.DEFAULT for precision in precisions)}
 
 
 def _run(
@@ -136,11 +137,11 @@ def _run(
     results: dict[str, ShapeDtypeStruct | None],
 ) -> list[Array | None]:
     """The buffers are in the handler's order, under its names for them."""
-    attributes = call.geometry.attributes() | (call.pooling.attributes() if call.pooling else _rounding(call))
+    sizes, options = call.geometry.attributes() | (call.pooling.attributes() if call.pooling else {}), _options(call)
     # The handlers fold a batch into one image only while that has few enough pixels, and folding may take more room.
     workspace = max(
-        extension.workspace_bytes(attributes, buffers)
+        extension.plan(sizes, options, buffers, cores)[0]
         for most_images in (MAX_IMAGES, MAX_PIXELS // max(call.geometry.output_pixels, 1))
         for buffers in extensions.described(inputs | results, batch, call.shards, most_images)
     )
-    return custom_call(target, list(inputs.values()), list(results.values()), call.shards, workspace, attributes)
+    return custom_call(target, list(inputs.values()), list(results.values()), call.shards, workspace, sizes | options)

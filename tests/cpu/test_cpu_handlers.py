@@ -25,8 +25,8 @@ GEOMETRY = {
     "derivatives": [0, 0],
     "cubic": [0],
     "level_taps": [2],
-    "round_samples": [1],
 }
+OPTIONS = {"round_samples": True}
 
 
 def ones(*shape, dtype=np.float32):
@@ -45,7 +45,7 @@ def call(backward, **changes):
     arrays |= {f"d{name}": array for name, array in arrays.items()}
     arrays |= {"y": ones(2, 4, 5, 4), "workspace": ones(1 << 20, dtype=np.uint8)} | changes
     attributes = {name: changes.get(name, value) for name, value in GEOMETRY.items()}
-    attributes = {name: np.asarray(value) for name, value in attributes.items() if value is not None}
+    attributes = {name: np.asarray(value) for name, value in attributes.items() if value is not None} | OPTIONS
     operands, results = ((*INPUTS, "y"), [f"d{name}" for name in INPUTS]) if backward else (INPUTS, ["y"])
     types = [jax.ShapeDtypeStruct(arrays[name].shape, arrays[name].dtype) for name in (*results, "workspace")]
     handler = jax.ffi.ffi_call(f"jax_deform_cpu_{'backward' if backward else 'forward'}", types)

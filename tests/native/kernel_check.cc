@@ -5,8 +5,7 @@
 #include <new>
 #include <thread>
 
-#include "cpu/instruction_set.h"
-#include "cpu/passes.h"
+#include "cpu/chooser.h"
 #include "oracle.h"
 #include "plain_case.h"
 
@@ -22,10 +21,6 @@ void* operator new(size_t bytes) {
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, size_t) noexcept { std::free(memory); }
 void* operator new(size_t bytes, const std::nothrow_t&) noexcept { return std::malloc(bytes); }
-
-namespace jax_deform::cpu::wide {
-extern const InstructionSet kWithBFloat16;
-}
 
 namespace jax_deform::test {
 namespace {
@@ -57,15 +52,16 @@ void Run(Case& c, const InstructionSet& instructions, int thread_count, bool bus
   buffers.sampling.x = c.x.buffer(), buffers.sampling.offset = c.offset.buffer(),
   buffers.sampling.mask = c.mask.buffer();
   buffers.kernel = c.kernel.buffer(), buffers.bias = c.bias.buffer(), buffers.y = c.y.buffer();
-  const auto run = [&](const Problem& problem, auto size, auto pass) {
-    std::vector<unsigned char> workspace(size(problem, instructions), 0xff);
-    pass(problem, instructions, {workspace.data(), static_cast<int64_t>(workspace.size())}, threads.pool());
+  const auto run = [&](const Problem& problem) {
+    const int cores = thread_count % 3 == 0 ? 2 : thread_count;  // A pool may be larger than the workspace expects.
+    std::vector<unsigned char> workspace(WorkspaceBytes(problem, instructions, cores), 0xff);
+    cpu::Run(problem, instructions, {workspace.data(), static_cast<int64_t>(workspace.size())}, threads.pool());
   };
-  run(ForwardProblem(geometry, buffers, true), ForwardWorkspace, Forward);
+  run(ForwardProblem(geometry, buffers, {true}));
   buffers.y = c.cotangent.buffer(), buffers.dkernel = c.dkernel.buffer(), buffers.dbias = c.dbias.buffer();
   buffers.sampling.dx = c.dx.buffer(), buffers.sampling.doffset = c.doffset.buffer();
   buffers.sampling.dmask = c.dmask.buffer();
-  run(BackwardProblem(geometry, buffers, true), BackwardWorkspace, Backward);
+  run(BackwardProblem(geometry, buffers, {true}));
 }
 
 bool Matches(const Case& c, const Expected& e) {
@@ -108,11 +104,10 @@ bool IgnoresThreadCount(Case alone, const InstructionSet& instructions, int thre
 }
 
 std::vector<const InstructionSet*> RunnableSets() {
-  const auto& built = BuiltInstructionSets();
-  std::vector sets(built.begin(), std::find(built.begin(), built.end(), &ChosenInstructionSet()) + 1);
-#ifdef WIDE_VECTORS
-  sets.push_back(&wide::kWithBFloat16);
-#endif
+  std::vector<const InstructionSet*> sets;
+  for (const InstructionSet& set : BuiltInstructionSets()) {
+    if (&set <= &ChosenInstructionSet()) sets.push_back(&set);
+  }
   return sets;
 }
 

@@ -1,7 +1,7 @@
 // Reading and writing the four dtypes as vectors of the type of sums.
 #pragma once
 
-#include "cpu/routines.h"
+#include "cpu/simd/routines.h"
 #include "cpu/simd/vector.h"
 
 namespace jax_deform::cpu {

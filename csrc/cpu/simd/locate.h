@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/coordinates.h"
-#include "cpu/sampling_routines.h"
+#include "cpu/simd/sampling_routines.h"
 #include "cpu/simd/weights.h"
 
 namespace jax_deform::cpu {

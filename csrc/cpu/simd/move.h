@@ -1,7 +1,7 @@
 // Copies, transposes and sums of rows: what packs the factors of a product and finishes its result.
 #pragma once
 
-#include "cpu/product_routines.h"
+#include "cpu/simd/product_routines.h"
 #include "cpu/simd/vector.h"
 
 namespace jax_deform::cpu {

@@ -1,8 +1,8 @@
 // Reading an image at located samples, and the gradients of that, vectorised across channels.
 #pragma once
 
-#include "cpu/sampling_routines.h"
 #include "cpu/simd/gradients.h"
+#include "cpu/simd/sampling_routines.h"
 #include "cpu/simd/stencil.h"
 
 namespace jax_deform::cpu {

@@ -1,7 +1,7 @@
 // Adding samples' cotangents to the image gradient. Each element gets its terms in the order (sample, corner).
 #pragma once
 
-#include "cpu/sampling_routines.h"
+#include "cpu/simd/sampling_routines.h"
 #include "cpu/simd/stencil.h"
 
 namespace jax_deform::cpu {

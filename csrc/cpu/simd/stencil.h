@@ -1,8 +1,8 @@
 // The corners of located samples, as the loops over channels take them.
 #pragma once
 
-#include "cpu/sampling_routines.h"
 #include "cpu/simd/convert.h"
+#include "cpu/simd/sampling_routines.h"
 
 namespace jax_deform::cpu {
 namespace {

@@ -1,4 +1,4 @@
-// Vectors of the instruction set being compiled for. Like all of this folder, it has internal linkage, so that the
+// Vectors of the instruction set being compiled for. Like all inner loops, they have internal linkage, so that the
 // linker cannot merge code of different instruction sets.
 #pragma once
 

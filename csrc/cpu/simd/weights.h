@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/coordinates.h"
-#include "cpu/sampling_routines.h"
+#include "cpu/simd/sampling_routines.h"
 #include "cpu/simd/vector.h"
 
 namespace jax_deform::cpu {

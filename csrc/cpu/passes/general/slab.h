@@ -1,0 +1,51 @@
+// What the backward pass keeps about a range of output pixels between its two steps.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/product/product.h"
+#include "cpu/samples/locator.h"
+
+namespace jax_deform::cpu {
+
+template <class T>
+struct Slab {
+  // A slab should stay in the L3 cache, yet have enough rows to give many threads a tile each.
+  static constexpr int64_t kPreferredBytes = 4 << 20, kMaxBytes = 16 << 20, kPreferredRows = 384, kRowMultiple = 128;
+
+  int capacity;
+  Rows<T> cotangent, columns, dcolumns;  // `gather` has only the first, and only if it must be converted
+  T* packed_cotangent;
+  Corners<T> corners;
+  T *doffset, *dmask;  // for offsets and masks that several pixels share
+
+  Slab(const Problem& problem, const Product<T>* product, Arena& arena) {
+    const Sizes& sizes = problem.sizes;
+    const Index column_row = product ? PaddedRow<T>(sizes.column_size()) : 0;
+    const Index y_row = product ? PaddedRow<T>(sizes.features) : problem.y.dtype == kDtypeOf<T> ? 0 : sizes.features;
+    const int64_t packed_row = product ? product->packed_cotangent_size() : 0, samples = sizes.samples_per_pixel();
+    const int64_t points = ChannelsOf(problem).points(), corner_bytes = (sizeof(int) + sizeof(T)) << sizes.rank;
+    const int64_t row_bytes =
+        (2 * column_row + y_row + packed_row + samples * (sizes.rank + 1)) * sizeof(T) + points * corner_bytes;
+    // Narrow feature groups do so little arithmetic on each column that the cache matters more.
+    const int64_t least = std::min(kPreferredRows, int64_t{6} * sizes.features / std::max(sizes.feature_groups, 1));
+    int64_t rows =
+        std::min(std::max(kPreferredBytes / row_bytes, product ? least : kPreferredRows), kMaxBytes / row_bytes);
+    if (rows > kRowMultiple) rows -= rows % kRowMultiple;
+    rows = std::max<int64_t>(1, std::min(rows, sizes.pixels));
+
+    capacity = static_cast<int>(rows);
+    cotangent = {arena.Take<T>(rows * y_row), y_row};
+    columns = {arena.Take<T>(rows * column_row), column_row};
+    dcolumns = {arena.Take<T>(rows * column_row), column_row};
+    packed_cotangent = arena.Take<T>(rows * packed_row);
+    const Index stride = PaddedRow<int>(rows * points);
+    corners = {arena.Take<int>(stride << sizes.rank), arena.Take<T>(stride << sizes.rank), stride};
+    doffset = arena.Take<T>(rows * samples * sizes.rank);
+    dmask = arena.Take<T>(rows * samples);
+  }
+
+  typename Product<T>::Cotangent ProductCotangent() const { return {cotangent, packed_cotangent, capacity}; }
+};
+
+}  // namespace jax_deform::cpu

@@ -1,0 +1,50 @@
+// Region pooling: each bin is the mean of an even grid of samples. jax_deform/_core/regions.py defines it.
+//
+// Interpolation and the grid are both separable, so a bin is a weighted sum of the pixels under it, each read once.
+#pragma once
+
+#include "common/batch.h"
+#include "cpu/pass.h"
+
+namespace jax_deform::cpu {
+
+// As the attributes arrive. Each holds one number, or one for each axis.
+struct PoolAttributes {
+  Dims planes, margin_halves, mean_of_kept;
+  Dims box_bins, samples, in_size;
+};
+
+template <class Get>
+PoolAttributes ReadPoolAttributes(const Get& get) {
+  return {get("planes"), get("margin_halves"), get("mean_of_kept"), get("box_bins"), get("samples"), get("in_size")};
+}
+
+// A call makes y, or else, from a cotangent, those gradients that are present. Only x and y have the data's dtype.
+struct PoolBuffers {
+  Buffer x, offset, mask, grid, cotangent;
+  Buffer y, dx, doffset, dmask;
+};
+
+// For each bin, `grid` holds the size, count and first step on each axis, and then the plane.
+constexpr int kGridSize = 0, kGridCount = 2, kGridFirst = 4, kGridPlane = 6, kGridFields = 7;
+
+struct Pooling {
+  int planes, shape[2], box_bins[2], samples[2], slopes;
+  double margin;
+  bool mean_of_kept, in_size[2], float64;
+  int bins, channels, groups;
+  int64_t images, images_per_example;  // Those that share an example of x are consecutive.
+  Operand x, offset, mask, grid, cotangent, y, dx, doffset, dmask;
+
+  Results results() const { return (y ? kY : 0) | (dx ? kDx : 0) | (doffset ? kDoffset : 0) | (dmask ? kDmask : 0); }
+};
+
+// Throws std::invalid_argument if the buffers and attributes disagree.
+Pooling BindPooling(const Geometry& geometry, const PoolAttributes& attributes, const PoolBuffers& buffers);
+
+// Pooling has operands of its own and only one pass, so it needs no chooser. pass.h gives the rules.
+inline constexpr const char* kPoolPass = "pool";
+int64_t PoolWorkspace(const Pooling& pooling, int cores);
+void Pool(const Pooling& pooling, const InstructionSet& instructions, Workspace workspace, const ThreadPool& pool);
+
+}  // namespace jax_deform::cpu

@@ -1,0 +1,41 @@
+// Fits a pass's threads to its workspace. The workspace is sized while a program is compiled, and the thread pool is
+// known only when the program runs, perhaps on another machine.
+//
+// Both functions take `lay_out(threads, arena)`, which takes from the arena all that so many threads need.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/runtime/arena.h"
+
+namespace jax_deform::cpu {
+
+template <class LayOut>
+int64_t BytesFor(int threads, const LayOut& lay_out) {
+  Arena counter;
+  lay_out(threads, counter);
+  return counter.used();
+}
+
+// The most threads, up to `most`, that fit in `bytes`. It is 0 if even one does not fit.
+template <class LayOut>
+int ThreadsThatFit(int most, int64_t bytes, const LayOut& lay_out) {
+  int fitting = 0;
+  for (int tried = most; fitting < most; tried = (fitting + most + 1) / 2) {
+    BytesFor(tried, lay_out) <= bytes ? fitting = tried : most = tried - 1;
+  }
+  return fitting;
+}
+
+// The workspace to ask for on a machine with `cores` cores, for a call that repays `useful` threads.
+template <class LayOut>
+int64_t WorkspaceFor(int useful, int cores, const LayOut& lay_out) {
+  // A small workspace is not worth saving, so it also serves a pool that is larger than expected.
+  constexpr int64_t kSmallBytes = 8 << 20, kBytesForTwoCores = 48 << 20, kBytesPerFurtherCore = 4'000'000;
+  const int64_t for_two = std::max(BytesFor(1, lay_out), BytesFor(std::min({useful, cores, 2}), lay_out));
+  const int64_t allowed = std::max(for_two, kBytesForTwoCores) + kBytesPerFurtherCore * std::max(cores - 2, 0);
+  const int64_t limit = std::clamp(BytesFor(std::min(useful, cores), lay_out), kSmallBytes, allowed);
+  return std::max(for_two, BytesFor(std::max(ThreadsThatFit(useful, limit, lay_out), 1), lay_out));
+}
+
+}  // namespace jax_deform::cpu

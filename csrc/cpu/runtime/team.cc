@@ -1,0 +1,88 @@
+#include "cpu/runtime/team.h"
+
+#include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <thread>
+
+namespace jax_deform::cpu {
+namespace {
+
+double Now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+}  // namespace
+
+// Tickets number the tasks of all rounds in one sequence, so a slow helper cannot take a task of a finished round.
+struct Team::State {
+  std::atomic<int64_t> issued{0}, taken{0}, finished{0};
+  std::atomic<bool> closed{false};
+  const Task* task = nullptr;  // `task` and `first_ticket` change only while no ticket is open.
+  int64_t first_ticket = 0;
+  std::thread::id caller = std::this_thread::get_id();
+  std::fenv_t environment;
+
+  bool RunOne(int worker) {
+    int64_t ticket = taken;
+    if (ticket >= issued) return false;
+    if (taken.compare_exchange_strong(ticket, ticket + 1)) {
+      (*task)(ticket - first_ticket, worker);
+      ++finished;
+    }
+    return true;
+  }
+
+  void Help(int worker) {
+    // A pool whose queue is full runs work at once, on the caller, which must not wait here.
+    if (std::this_thread::get_id() == caller) return;
+    // Results must not depend on which thread flushes subnormals.
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&environment);
+    while (!closed) {
+      if (!RunOne(worker)) std::this_thread::yield();
+    }
+    std::fesetenv(&own);
+  }
+};
+
+Team::Team(const ThreadPool& pool, int size) : pool_(pool), size_(size), state_(std::make_shared<State>()) {
+  std::fegetenv(&state_->environment);
+}
+
+// Delegating makes the destructor release the first helpers if scheduling a later one throws.
+Team::Team(const ThreadPool& pool, int size, const char* pass) : Team(pool, size) {
+  if (pool.observer) {
+    record_ = {pass, size, -Now(), {}};
+    return;
+  }
+  for (int worker = 1; worker < size; ++worker) pool.schedule([state = state_, worker] { state->Help(worker); });
+}
+
+Team::~Team() { state_->closed = true; }
+
+void Team::Report() {
+  if (!pool_.observer) return;
+  record_.seconds += Now();
+  pool_.observer(std::move(record_));
+}
+
+void Team::RunRound(int64_t count, const Task& task) {
+  if (pool_.observer) {
+    std::vector<double>& seconds = record_.rounds.emplace_back(count);
+    for (int64_t i = 0; i < count; ++i) {
+      const double start = Now();
+      task(i, 0);
+      seconds[i] = Now() - start;
+    }
+    return;
+  }
+  State& state = *state_;
+  state.task = &task;
+  state.first_ticket = state.issued;
+  state.issued += count;
+  while (state.finished < state.first_ticket + count) {
+    if (!state.RunOne(0)) std::this_thread::yield();
+  }
+}
+
+}  // namespace jax_deform::cpu

@@ -1,0 +1,80 @@
+// How passes share output pixels among threads, in tiles: runs of consecutive pixels. No result depends on these
+// choices.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "cpu/problem.h"
+#include "cpu/runtime/arena.h"
+#include "cpu/runtime/team.h"
+
+namespace jax_deform::cpu {
+
+// A tile's rows share each load of the kernel from beyond the L1 cache. Both numbers are multiples of a block's height.
+constexpr int kMaxTileRows = 96, kMinTileRows = 6;
+constexpr int kMaxThreads = 64;
+
+// `gather` has no kernel to share, and its pixels may be so cheap that a task needs kPointsPerTask samples.
+inline int MostTileRows(const Sizes& sizes) {
+  constexpr int kPointsPerTask = 2048;
+  return sizes.has_kernel() ? kMaxTileRows : std::max(kMaxTileRows, kPointsPerTask / sizes.samples_per_pixel());
+}
+
+// The most threads that `work` multiply-adds repay. The caller wakes threads one by one, each for about the cost of
+// kWakeCost multiply-adds, so n threads take n * kWakeCost + work / n. A small call also keeps a small workspace.
+inline int ThreadsRepaidBy(double work) {
+  constexpr double kWakeCost = 1 << 18;
+  return static_cast<int>(std::clamp<double>(std::sqrt(work / kWakeCost), 1, kMaxThreads));
+}
+
+// The same for a pass that takes one kernel's images at a time.
+inline int UsefulThreads(const Problem& p) {
+  constexpr double kSampleCost = 128, kChannelCost = 8;
+  const Sizes& sizes = p.sizes;
+  const double outputs = sizes.has_kernel() ? sizes.features / sizes.feature_groups : 0;
+  const double per_pixel = kSampleCost * sizes.samples_per_pixel() + (kChannelCost + outputs) * sizes.column_size();
+  return static_cast<int>(std::min<int64_t>(ThreadsRepaidBy(per_pixel * p.run_pixels()), p.run_pixels()));
+}
+
+// Rows of a tile, at most `most`, so that each thread gets an equal number of tiles.
+inline int TileRows(int64_t pixels, int most, int threads) {
+  const int64_t tiles = RoundUp<int64_t>(CeilDiv<int64_t>(pixels, most), threads);
+  return static_cast<int>(std::min<int64_t>(RoundUp<int64_t>(CeilDiv(pixels, tiles), kMinTileRows), most));
+}
+
+// Calls body(begin, end) over [0, count), in tasks large enough to repay taking them.
+template <class Body>
+void ForEachChunk(Team& team, int64_t count, int64_t item_bytes, const Body& body) {
+  const int64_t chunk = CeilDiv<int64_t>(128 << 10, item_bytes);
+  team.Run(CeilDiv(count, chunk), [&](int64_t task, int) { body(task * chunk, std::min(count, (task + 1) * chunk)); });
+}
+
+// The hardware's prefetchers lose track of a stream that is read or written in short bursts between other work.
+template <bool kWrite>
+void FetchAhead(const void* first, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(first) + i), kWrite, 2);
+}
+
+inline void Clear(Team& team, void* data, int64_t bytes) {
+  ForEachChunk(team, bytes, 1,
+               [&](int64_t begin, int64_t end) { std::memset(static_cast<char*>(data) + begin, 0, end - begin); });
+}
+
+inline void Clear(Team& team, const Operand& operand) {
+  Clear(team, operand.data, operand.size() * SizeOf(operand.dtype));
+}
+
+// One result of `take()` for each thread.
+template <class Take>
+auto ForEachThread(int threads, const Take& take) {
+  std::vector<decltype(take())> scratch;
+  scratch.reserve(threads);
+  for (int i = 0; i < threads; ++i) scratch.push_back(take());
+  return scratch;
+}
+
+}  // namespace jax_deform::cpu
