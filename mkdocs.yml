@@ -30,6 +30,7 @@ nav:
   - Developers:
       - development.md
       - architecture.md
+      - cpu-kernels.md
       - cuda-kernels.md
 
 validation:

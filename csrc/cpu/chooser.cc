@@ -6,15 +6,19 @@
 namespace jax_deform::cpu {
 
 // Each is defined in its folder under passes/.
-extern const Pass kPlainForward, kPlainImageGradient, kPlainKernelGradient;
-extern const Pass kGeneralForward, kGeneralBackward;
+extern const Pass kWinogradConvolution, kWinogradKernelGradient, kPlainForward, kPlainImageGradient,
+    kPlainKernelGradient, kPlanesForward, kPlanesBackward, kGeneralForward, kGeneralBackward, kCrowds;
 
 namespace {
 
+// clang-format off
 constexpr const Pass* kPasses[] = {
-    &kPlainForward,   &kPlainImageGradient, &kPlainKernelGradient,  // convolutions without offsets
-    &kGeneralForward, &kGeneralBackward,                            // everything, and they never give up
+    &kWinogradConvolution, &kWinogradKernelGradient,              // predictors with 3x3 windows
+    &kPlainForward, &kPlainImageGradient, &kPlainKernelGradient,  // convolutions without offsets
+    &kPlanesForward, &kPlanesBackward,                            // narrow groups of finite values
+    &kGeneralForward, &kGeneralBackward,                          // everything, and they never give up
 };
+// clang-format on
 
 // Whether a call is a plain convolution if its one offset, which every window shares, turns out to be zero.
 bool MayBePlain(const Problem& p) {
@@ -45,6 +49,8 @@ Results Offer(Problem p, bool plain, const InstructionSet& instructions, const A
     const Results taken = left & pass->takes(p.Only(left), instructions);
     if (taken && attempt(*pass, p.Only(taken))) left &= ~taken;
   }
+  // This one comes last because it mends dx, whichever pass made that.
+  if (!left && kCrowds.takes(p, instructions) && !attempt(kCrowds, p.Only(kDx))) left = kDx;
   return left;
 }
 
@@ -69,7 +75,7 @@ int64_t WorkspaceBytes(const Problem& p, const InstructionSet& instructions, int
         bytes = std::max(bytes, pass.needs(part, instructions, cores).workspace_bytes);
         return !(giving_up >> attempts++ & 1);
       });
-      outcomes = std::max(outcomes, 1 << (attempts - (attempts > 0)));
+      outcomes = std::max(outcomes, 1 << attempts);
     }
   }
   return bytes;

@@ -1,7 +1,5 @@
 #include "cpu/handlers.h"
 
-#include <sys/mman.h>
-
 #include <atomic>
 #include <mutex>
 #include <utility>
@@ -9,6 +7,7 @@
 #include "common/ffi_support.h"
 #include "cpu/chooser.h"
 #include "cpu/passes/pool/pool.h"
+#include "cpu/runtime/pages.h"
 
 namespace jax_deform::cpu {
 namespace {
@@ -30,24 +29,13 @@ ThreadPool Borrow(ffi::ThreadPool& pool) {
   return {static_cast<int>(pool.num_threads()), [&](std::function<void()> work) { pool.Schedule(std::move(work)); }};
 }
 
-// XLA's results and temporaries are often freshly mapped, and a small page costs ten times as much to fault in as its
-// share of a huge one. Only huge pages that lie wholly inside the buffer are asked for.
-void PreferHugePages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const auto start = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t first = RoundUp(start, kHugePage), end = (start + bytes) / kHugePage * kHugePage;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);  // A refusal is no error.
-#endif
-}
-
 Buffer Result(const char* name, Out result) {
-  PreferHugePages(result->untyped_data(), result->size_bytes());
+  PreferHugePages(Memory(result->untyped_data(), result->size_bytes()));
   return ToBuffer(name, *result);
 }
 
 Workspace Scratch(ffi::ResultBuffer<ffi::U8> workspace) {
-  PreferHugePages(workspace->untyped_data(), workspace->size_bytes());
+  PreferHugePages(Memory(workspace->untyped_data(), workspace->size_bytes()));
   return ToWorkspace(*workspace);
 }
 

@@ -6,7 +6,7 @@
 
 #include "cpu/problem.h"
 #include "cpu/runtime/fit.h"
-#include "cpu/runtime/team.h"
+#include "cpu/runtime/pages.h"
 #include "cpu/simd/routines.h"
 
 namespace jax_deform::cpu {
@@ -56,8 +56,10 @@ class PassOf {
     const int wanted = std::clamp(pool.threads, 1, Runner::UsefulThreads(problem));
     const int threads = ThreadsThatFit(wanted, workspace.bytes, Layout(problem, instructions));
     if (threads == 0) return false;
-    Arena arena(workspace);
     Team team(pool, threads, pass.name);
+    const Memory used(workspace.data, threads > 2 ? BytesFor(threads, Layout(problem, instructions)) : 0);
+    FaultIn(team, {used, problem.forward ? problem.y : problem.dx, problem.doffset, problem.dmask, problem.dkernel});
+    Arena arena(workspace);
     const bool done = problem.sizes.float64 ? Runner64(problem, instructions, threads, arena).Run(team)
                                             : Runner(problem, instructions, threads, arena).Run(team);
     if (done) team.Report();

@@ -43,6 +43,7 @@ Problem Bind(const Geometry& geometry, const Buffers& b, Options options, bool f
           forward ? batch.BindUnshared(b.y, y) : batch.Bind(b.y, y),
           batch.Bind(b.dkernel, kernel),
           batch.Bind(b.dbias, {features}),
+          options,
           forward};
 }
 

@@ -8,11 +8,12 @@ namespace jax_deform::cpu {
 // What a call's attributes allow, beside the geometry.
 struct Options {
   bool round_samples;  // bfloat16 products on bfloat16 data
+  bool predictor;      // The result is offsets in pixels, whose last few digits do not matter.
 };
 
 template <class Get>
 Options ReadOptions(const Get& get) {
-  return {get("round_samples")};
+  return {get("round_samples"), get("predictor")};
 }
 
 // A set of a call's results.
@@ -45,6 +46,7 @@ struct Problem : Sampling {
   Sizes sizes;
   int64_t run_length;  // consecutive images that share a kernel
   Operand kernel, bias, y, dkernel, dbias;
+  Options options;
   bool forward;        // Otherwise `y` is the cotangent.
   bool plain = false;  // whether every offset is zero and there is no mask, as the chooser found
 

@@ -124,9 +124,12 @@ def _pool(
 
 
 def _options(call: Call) -> dict[str, bool]:
-    """Only the default precision lets the kernels round samples of bfloat16 data before they multiply them."""
-    precisions = call.precision if isinstance(call.precision, tuple) else (call.precision,)
-    return {"round_samples": all(lax.Precision(precision) == lax.Precision.DEFAULT for precision in precisions)}
+    """The shortcuts that the call's precision allows. csrc/cpu/problem.h says what they are."""
+    precisions = set(map(lax.Precision, call.precision if isinstance(call.precision, tuple) else (call.precision,)))
+    return {
+        "round_samples": precisions == {lax.Precision.DEFAULT},
+        "predictor": call.predictor and lax.Precision.HIGHEST not in precisions,
+    }
 
 
 def _run(

@@ -73,6 +73,8 @@ class Call:
     # The shard axes' sizes. These leading batch axes are divided among devices; `_primitives/shards.py` adds them.
     shards: Ints = ()
     pooling: Pooling | None = None
+    # Whether the result is a layer's offsets, so that a back end may trade their last digits for speed.
+    predictor: bool = False
 
     def with_geometry(self, **changes: Any) -> Self:
         return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, **changes))

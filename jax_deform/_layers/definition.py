@@ -26,6 +26,11 @@ class Definition:
     def operator_keywords(self) -> OperatorKeywords:
         return {"implementation": self.implementation, "reproducible": self.reproducible}
 
+    @property
+    def may_mix_pixels(self) -> bool:
+        """Whether the plain convolution may let rounding errors reach a pixel from outside the pixel's window."""
+        return False
+
     def sublayers(self, in_features: int) -> dict[str, Sublayer]:
         """The sublayers by name, for inputs of the given width."""
         return {}

@@ -19,14 +19,16 @@ from jax_deform._core.limits import MAX_COLUMN
 from jax_deform._layers.definition import Definition
 from jax_deform._layers.sublayers import Padding
 from jax_deform._layers.xla_conv import xla_conv
-from jax_deform._ops.conv import deform_conv
+from jax_deform._ops.conv import convolve
 
 ConvHook = Callable[..., jax.Array]
 
 
 def fastest_conv(definition: Definition) -> ConvHook:
     """The hook for a layer's own call. `offsets()` uses `xla_conv` instead, so as to export without a custom call."""
-    return xla_conv if definition.implementation == "xla" else _native_if_possible
+    if definition.implementation == "xla":
+        return xla_conv
+    return functools.partial(_native_if_possible, predictor=definition.may_mix_pixels)
 
 
 def _native_if_possible(
@@ -40,10 +42,11 @@ def _native_if_possible(
     dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     precision: lax.PrecisionLike,
+    predictor: bool,
     **others: Any,
 ) -> jax.Array:
     """Falls back on XLA for what `deform_conv` cannot do, such as an input dilation that a user set on a sublayer."""
-    convolve: ConvHook = _by_platform
+    hook: ConvHook = functools.partial(_by_platform, predictor=predictor)
     if (
         set(lhs_dilation) != {1}
         or any(value is not None for value in others.values())
@@ -51,8 +54,8 @@ def _native_if_possible(
         or x.dtype not in FLOAT_DTYPES
         or math.prod(kernel.shape[:-2]) * max(x.shape[-1], kernel.shape[-1]) > MAX_COLUMN
     ):
-        convolve = functools.partial(xla_conv, lhs_dilation=lhs_dilation, **others)
-    return convolve(
+        hook = functools.partial(xla_conv, lhs_dilation=lhs_dilation, **others)
+    return hook(
         x,
         kernel,
         strides,
@@ -75,22 +78,15 @@ def _by_platform(
     dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     precision: lax.PrecisionLike,
+    predictor: bool,
 ) -> jax.Array:
     """The native kernels on the CPU, where they are faster, and XLA's convolution on every other platform."""
 
     def native(x: jax.Array, kernel: jax.Array) -> jax.Array:
         # Given one all-zero offset that every pixel shares, the kernels skip interpolation and convolve plainly.
         offset = jnp.zeros((1,) * x.ndim + (math.prod(kernel.shape[:-2]), len(strides)), jnp.float32)
-        return deform_conv(
-            x,
-            offset,
-            kernel,
-            strides=strides,
-            padding=padding,
-            kernel_dilation=rhs_dilation,
-            feature_group_count=feature_group_count,
-            precision=precision,
-        )
+        options = {"precision": precision, "implementation": None, "reproducible": False, "predictor": predictor}
+        return convolve(x, offset, kernel, None, None, (strides, padding, rhs_dilation), feature_group_count, **options)
 
     def xla(x: jax.Array, kernel: jax.Array) -> jax.Array:
         return xla_conv(

@@ -53,6 +53,11 @@ class PredictingConvolution(Convolution):
         return self.padding
 
     @property
+    def may_mix_pixels(self) -> bool:
+        """Offsets need few digits, but a causal layer must not depend on the future even in its last bit."""
+        return not self.causal_axes
+
+    @property
     def predictor_features(self) -> int:
         """(G, K, n) offsets, then (G, K) mask logits."""
         return self.offset_groups * self.taps * (self.rank + self.modulated)

@@ -117,20 +117,23 @@ def deform_conv(
         >>> deform_conv(x, one_right, kernel, padding="VALID").item()
         27.0
     """
+    window = strides, padding, kernel_dilation, boundary
+    options = {"precision": precision, "implementation": implementation, "reproducible": reproducible}
+    return convolve(x, offset, kernel, bias, mask, window, feature_group_count, **options)
+
+
+def convolve(
+    x: Any, offset: Any, kernel: Any, bias: Any, mask: Any, window: tuple, feature_group_count: Any, **options: Any
+) -> Array:
+    """`deform_conv` with any `options` of the operation. `window` has the last arguments of `Geometry.window`."""
     kernel, groups = kernel_array(kernel, feature_group_count)
     batch, x, kernel, bias = conv_data(x, kernel, bias, groups)
     channels = x.shape[-1]
-    geometry = Geometry.window(batch.example_shape[:-1], kernel.shape[:-2], strides, padding, kernel_dilation, boundary)
+    geometry = Geometry.window(batch.example_shape[:-1], kernel.shape[:-2], *window)
     offset, mask = window_operands(batch, geometry, channels, offset, mask)
     x, bias = batch.reshape(x, geometry.input_pixels, channels), None if bias is None else batch.shared(bias)
-    return conv(
-        geometry,
-        ConvOperands(x, offset, mask, _flat_kernel(batch, kernel), bias),
-        feature_groups=groups,
-        precision=precision,
-        implementation=implementation,
-        reproducible=reproducible,
-    )
+    operands = ConvOperands(x, offset, mask, _flat_kernel(batch, kernel), bias)
+    return conv(geometry, operands, feature_groups=groups, **options)
 
 
 @one_program(arrays=("x", "offset", "kernel", "bias", "mask"))

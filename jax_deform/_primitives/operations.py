@@ -3,6 +3,8 @@
 `jax_deform._core.call` and `regions` give the operands' shapes.
 """
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
@@ -32,9 +34,11 @@ def conv(
     precision: lax.PrecisionLike,
     implementation: str | None,
     reproducible: bool,
+    predictor: bool = False,
 ) -> Array:
     """The weighted samples times a kernel, plus a bias."""
     call = _conv_call(geometry, operands.kernel, feature_groups, precision, reproducible)
+    call = dataclasses.replace(call, predictor=predictor)
     return rules.apply(_Conv(call, checked_implementation(implementation)), operands)
 
 

@@ -26,7 +26,7 @@ GEOMETRY = {
     "cubic": [0],
     "level_taps": [2],
 }
-OPTIONS = {"round_samples": True}
+OPTIONS = {"round_samples": True, "predictor": False}
 
 
 def ones(*shape, dtype=np.float32):

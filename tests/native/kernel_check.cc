@@ -57,16 +57,15 @@ void Run(Case& c, const InstructionSet& instructions, int thread_count, bool bus
     std::vector<unsigned char> workspace(WorkspaceBytes(problem, instructions, cores), 0xff);
     cpu::Run(problem, instructions, {workspace.data(), static_cast<int64_t>(workspace.size())}, threads.pool());
   };
-  run(ForwardProblem(geometry, buffers, {true}));
+  run(ForwardProblem(geometry, buffers, {true, c.predictor}));
   buffers.y = c.cotangent.buffer(), buffers.dkernel = c.dkernel.buffer(), buffers.dbias = c.dbias.buffer();
   buffers.sampling.dx = c.dx.buffer(), buffers.sampling.doffset = c.doffset.buffer();
   buffers.sampling.dmask = c.dmask.buffer();
-  run(BackwardProblem(geometry, buffers, {true}));
+  run(BackwardProblem(geometry, buffers, {true, c.predictor}));
 }
 
 bool Matches(const Case& c, const Expected& e) {
-  // Cubic weights have too many digits for exact sums.
-  const double tolerance = c.geometry.cubic[0] && c.x.dtype != Dtype::kFloat64 ? 2e-6 : 0;
+  const double tolerance = c.predictor ? 1e-5 : c.geometry.cubic[0] && c.x.dtype != Dtype::kFloat64 ? 2e-6 : 0;
   const auto matches = [&](const char* name, const Array& actual, const Values& expected, bool nan_is_unspecified) {
     double scale = 1;
     for (const double right : expected) scale = std::fmax(scale, std::abs(right));
@@ -137,10 +136,16 @@ bool KeepsItsBitsOnAnyThreads(Case c) {
          c.dbias.bytes == shared.dbias.bytes;
 }
 
+Case MakeCase(int seed) {
+  if (seed % 23 == 7) return MakePlainCase(seed, false, Kind::kPredictor);
+  if (seed % 7 < 2) return MakePlainCase(seed, seed % 4 == 0);
+  return seed % 7 < 4 ? CaseMaker(seed, Kind::kNarrow).Make(seed % 5 == 0) : CaseMaker(seed).Make(seed % 10 == 0);
+}
+
 int Main(int cases) {
   int passed = 0, failed = 0;
   for (int seed = 0; seed < cases; ++seed) {
-    const Case original = seed % 7 < 2 ? MakePlainCase(seed, seed % 4 == 0) : CaseMaker(seed).Make(seed % 10 == 0);
+    const Case original = MakeCase(seed);
     const Expected expected = Compute(original);
     for (const InstructionSet* instructions : RunnableSets()) {
       Case c = original;

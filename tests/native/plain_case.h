@@ -6,8 +6,8 @@
 namespace jax_deform::test {
 
 // A convolution with one zero offset for all its windows. A fifth miss that by one value, which must be noticed.
-inline Case MakePlainCase(unsigned seed, bool large) {
-  CaseMaker maker(seed);
+inline Case MakePlainCase(unsigned seed, bool large, Kind kind = Kind::kAny) {
+  CaseMaker maker(seed, kind);
   Case c = maker.Make(large);
   while (!c.kernel || c.geometry.level_taps.size() > 1) c = maker.Make(large);
   c.mask = c.dmask = c.doffset = Array();

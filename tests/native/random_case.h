@@ -1,4 +1,5 @@
-// A random call. Its values are small multiples of a half, so unless it is cubic every sum is exact in float32.
+// A random call. Its values are small multiples of a half, so every sum is exact in float32, but for cubic
+// samples and Winograd's algorithm.
 #pragma once
 
 #include <random>
@@ -11,19 +12,24 @@ namespace jax_deform::test {
 struct Case {
   GeometryAttributes geometry;
   Dims batch;
+  bool predictor = false;
   Array x, offset, mask, kernel, bias, cotangent;
   Array y, dx, doffset, dmask, dkernel, dbias;
 };
 
+// Few calls of kAny suit the fast passes, so the other kinds aim at them.
+enum class Kind { kAny, kNarrow, kPredictor };
+
 class CaseMaker {
  public:
-  explicit CaseMaker(unsigned seed) : random_(seed) {}
+  explicit CaseMaker(unsigned seed, Kind kind = Kind::kAny) : random_(seed), kind_(kind) {}
 
   // A large case spans several tiles, slabs and threads.
   Case Make(bool large) {
     Case c;
-    const int rank = Pick({1, 2, 2, 3}), levels = Pick({1, 1, 1, 2});
-    const bool convolve = Pick({true, false}), cubic = !convolve && Pick({true, false, false});
+    const bool any = kind_ == Kind::kAny, narrow = kind_ == Kind::kNarrow, predictor = kind_ == Kind::kPredictor;
+    const int rank = Pick({any ? 1 : 2, 2, 2, 3}), levels = predictor ? 1 : Pick({1, 1, 1, 2});
+    const bool convolve = predictor || Pick({true, false}), cubic = any && !convolve && Pick({true, false, false});
     const bool few = Pick({true, false, false}), heavy = large && !few;
     GeometryAttributes& g = c.geometry;
     int64_t taps = 1, pixels = 0;
@@ -34,6 +40,11 @@ class CaseMaker {
       g.strides.push_back(Pick({0, 1, 1, 2})), g.dilation.push_back(Pick({0, 1, 1, 2}));
       g.pad_low.push_back(Pick({-1, 0, 1, 2})), g.boundary.push_back(Pick({0, 0, 0, 1, 2, 3, 4}));
       g.derivatives.push_back(cubic ? Pick({0, 0, 0, 1, 2, 3}) : Pick({0, 0, 0, 0, 1}));
+      if (!any) g.derivatives[axis] = 0, g.boundary[axis] = narrow ? g.boundary[axis] % 2 : 0;
+      if (predictor) g.strides[axis] = 1;
+      if (predictor && axis < rank - 2) g.output_shape[axis] = Pick({1, 2});
+      if (predictor && axis >= rank - 2)
+        g.output_shape[axis] = Pick({11, 12, 13}), g.kernel_shape[axis] = 3, g.dilation[axis] = 1;
       taps *= g.kernel_shape.back();
     }
     g.cubic = {cubic};
@@ -42,29 +53,40 @@ class CaseMaker {
     for (int level = 0; level < levels; ++level) {
       int64_t size = 1;
       for (int axis = 0; axis < rank; ++axis)
-        size *= g.levels.emplace_back(large ? g.output_shape[axis] : Pick({1, 4, 7}));
+        size *= g.levels.emplace_back(large || predictor ? g.output_shape[axis] : Pick({any ? 1 : 2, 4, 7}));
       pixels += size;
     }
     c.batch = {large ? 2 : Pick({0, 1, 1, 2, 2, 2, 3}), Pick({1, 2})};
 
-    const int64_t channels = few     ? Pick({1, 2, 3, 4})
-                             : heavy ? Pick({48, 64, 96})
-                                     : Pick({5, 6, 8, 16, 20, 31, 32, 48, 64, 70, 260});
-    const int64_t groups = Divisor(channels), feature_groups = Pick({true, false}) ? 1 : Divisor(channels);
-    const int64_t outputs = feature_groups > 4 || large ? Pick({1, 2, 3, 9}) : Pick({1, 4, 7, 16, 25, 64, 70, 270});
+    int64_t channels = few     ? Pick({1, 2, 3, 4})
+                       : heavy ? Pick({48, 64, 96})
+                               : Pick({5, 6, 8, 16, 20, 31, 32, 48, 64, 70, 260});
+    int64_t groups = Divisor(channels), feature_groups = Pick({true, false}) ? 1 : Divisor(channels);
+    int64_t outputs = feature_groups > 4 || large ? Pick({1, 2, 3, 9}) : Pick({1, 4, 7, 16, 25, 64, 70, 270});
+    if (narrow) {
+      const int64_t width = few ? channels : Pick({8, 8, 16, large ? 8 : 32, large ? 8 : 64});
+      groups = Pick({1, 2, convolve ? 8 : 3, convolve ? 8 : 1}), channels = groups * width, feature_groups = 1;
+      outputs = std::min<int64_t>(outputs, 25);
+    }
+    if (predictor)
+      channels = Pick({32, 35, 100}), groups = feature_groups = 1, outputs = Pick({27, 32, channels < 99 ? 110 : 45});
     const int64_t features = convolve ? feature_groups * outputs : channels;
 
-    const Dtype data = AnyDtype();
+    const Dtype data = any ? AnyDtype() : Pick({Dtype::kFloat32, Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16});
     c.x = Filled(data, Join(Broadcast(c.batch), {pixels, channels}), {-2, -1, 0, 1, 2});
     c.offset = Filled(AnyDtype(), PerPixel(c, {groups, taps, rank}), {-3.5, -2, -1, -0.5, 0, 0, 0.5, 1, 1.5, 4});
     const double far = c.offset.dtype == Dtype::kFloat16 ? 0x1.8p14 : Pick({0x1.8p30, 0x1p31, 0x1.8p100});
-    for (int i = Pick({0, 0, 3}); i > 0 && c.offset.size() > 0; --i) {
+    for (int i = Pick({0, 0, narrow ? 1 : 3}); i > 0 && c.offset.size() > 0; --i) {
       c.offset.Set(random_() % c.offset.size(), Pick<double>({far, -far, NAN, INFINITY, -INFINITY}));
     }
     if (Pick({true, false})) c.mask = Filled(AnyDtype(), PerPixel(c, {groups, taps}), {-1, 0, 0.5, 1});
     if (convolve)
-      c.kernel = Filled(data, Join(Broadcast(c.batch), {taps, channels / feature_groups, features}), {-1, 0, 1});
-    if (convolve && Pick({true, false})) c.bias = Filled(data, Join(Broadcast(c.batch), {features}), {-1, 2});
+      c.kernel =
+          Filled(data, Join(narrow ? Dims{1, 1} : Broadcast(c.batch), {taps, channels / feature_groups, features}),
+                 {-1, 0, 1});
+    c.predictor = predictor;
+    if (convolve && !predictor && Pick({true, false}))
+      c.bias = Filled(data, Join(Broadcast(c.batch), {features}), {-1, 2});
     c.y = Array(data, Join(c.batch, Join(g.output_shape, {features})));
     c.cotangent = Filled(data, c.y.dims, {-1, 0, 1});
 
@@ -102,7 +124,7 @@ class CaseMaker {
   }
 
   Dims Broadcast(Dims dims) {
-    for (int64_t& size : dims) size = Pick<int64_t>({size, size, size, 1});
+    for (int64_t& size : dims) size = random_() % (kind_ == Kind::kAny ? 4 : 16) ? size : 1;
     return dims;
   }
 
@@ -117,6 +139,7 @@ class CaseMaker {
   }
 
   std::mt19937 random_;
+  Kind kind_;
 };
 
 }  // namespace jax_deform::test

@@ -50,6 +50,23 @@ def test_an_images_bits_do_not_depend_on_its_batch(case):
         assert_equal(forward(case.example(index)), together[index])
 
 
+@cpu_only("only the CPU kernels promise these bits")
+@pytest.mark.parametrize("boundary", ["zeros", "edge"])
+@op.cases(
+    conv=op.conv(size=(9, 8), channels=16),
+    half=op.conv(size=(9, 8), channels=6).astype("float16"),
+    aggregate=op.aggregate(channels=64),
+    one_channel=op.warp(size=(9, 8), channels=1),
+    volume=op.warp(size=(3, 4, 5), channels=3),
+)
+def test_an_images_bits_do_not_depend_on_a_nan_in_its_batch(case, boundary):
+    """The NaN sends the whole batch to another pass."""
+    case = case.with_options(boundary=boundary)
+    x = case.arrays["x"].copy()
+    x[1] = np.nan
+    assert forward(case.replace(x=x))[0].tobytes() == forward(case)[0].tobytes()
+
+
 def assert_empty_with_zero_gradients(case, implementation):
     y, gradients = run(case, implementation)
     assert y.size == 0

@@ -6,7 +6,15 @@ import pytest
 from support import operators as op
 from support.checks import both_passes, on_cpu, temporary_bytes
 
+from jax_deform._backends import cpu
+
 BOUND = 64 * 2**20 if on_cpu() else 10**9
+
+
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    """The CPU kernels may take 4 MB more for each further core."""
+    monkeypatch.setattr(cpu, "cores", 2)
 
 
 def passes_need(case, batch, shared=(), implementation="native"):

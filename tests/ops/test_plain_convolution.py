@@ -52,15 +52,18 @@ def test_one_nonzero_offset_is_noticed():
 
 
 @cpu_only("only the CPU kernels promise the same bits in any batch")
-@pytest.mark.parametrize(
-    "case",
-    [CASES["predictor"], CASES["narrow_groups"], at_rest(op.transposed(channels=20))],
-    ids=["predictor", "narrow_groups", "transposed"],
+@pytest.mark.parametrize("other", [0.0, np.nan], ids=["finite", "nan"])
+@op.cases(
+    predictor=CASES["predictor"],
+    narrow_groups=CASES["narrow_groups"],
+    offset_groups=at_rest(op.conv(size=(9, 11), channels=64, features=20, groups=8)),
+    offset_groups_at_an_edge=at_rest(op.conv(size=(3, 4, 5), channels=6, boundary="edge")),
+    transposed=at_rest(op.transposed(channels=20)),
 )
-def test_an_image_keeps_its_bits_beside_images_that_have_offsets(case):
+def test_an_image_keeps_its_bits_beside_images_that_have_offsets(case, other):
     offset = np.concatenate([case.arrays["offset"], case.arrays["offset"] + 0.5])
-    pair = case.replace(x=case.arrays["x"][:2], offset=offset)
-    assert_equal(forward(pair)[0], forward(case.replace(x=case.arrays["x"][:1]))[0])
+    pair = case.replace(x=np.stack([case.arrays["x"][0], case.arrays["x"][1] + np.float32(other)]), offset=offset)
+    assert forward(pair)[0].tobytes() == forward(case.replace(x=case.arrays["x"][:1]))[0].tobytes()
 
 
 def test_a_missing_pixel_reaches_only_its_windows_and_its_group():

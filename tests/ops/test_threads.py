@@ -26,6 +26,7 @@ def crowded_cases():
         "half": conv.astype("bfloat16"),
         "rounded_samples": conv.astype("bfloat16").with_options(precision="default"),
         "depthwise": op.conv((1,), (40, 40), 32, features=32, feature_group_count=32, groups=1),
+        "narrow_groups": op.conv((3,), (31, 37), 64, features=24, groups=8),
         "volume": op.conv((1,), (9, 10, 11), 8, features=16, boundary="edge"),
         "transposed": op.transposed((2,), (40, 44), 24, features=32, strides=2).replace(bias=None),
         "aggregate": op.aggregate((2,), (40, 40), 32),

@@ -95,15 +95,19 @@ class ChannelProduct final : public Product<T> {
     const int width = std::min(kTaskChannels, channels_ - begin);
     const Rows<const T> cotangent{dy.packed + Index{r} * channels_ + begin, packed_cotangent_size()};
     const Rows<T> total{scratch, width};
-    for (int first = 0; first < rows; first += kGradientDepth) {
-      const Runs<T> taps{columns[first] + begin, channels_, columns.stride};
-      const int depth = std::min(kGradientDepth, rows - first);
-      routines_.products.multiply_lanes({taps, cotangent.From(first), total, taps_, width, depth, first > 0});
-    }
-    for (int j = 0; j < width; ++j) {
-      const int group = (begin + j) / inputs_, input = (begin + j) % inputs_;
-      for (int tap = 0; tap < taps_; ++tap) {
-        dkernel[KernelElement(tap, input, group * outputs_ + r)] += total[tap][j];
+    for (int term = 0; term < rows; term += kRowsPerTerm) {
+      for (int first = term; first < std::min(term + kRowsPerTerm, rows); first += kGradientDepth) {
+        const Runs<T> taps{columns[first] + begin, channels_, columns.stride};
+        const int depth = std::min(kGradientDepth, rows - first);
+        routines_.products.multiply_lanes({taps, cotangent.From(first), total, taps_, width, depth, first > term});
+      }
+      if (inputs_ == 1 && outputs_ == 1) {
+        routines_.products.add(total, taps_, width, {dkernel + begin, features_});
+        continue;
+      }
+      for (int j = 0; j < width; ++j) {
+        const int group = (begin + j) / inputs_, input = (begin + j) % inputs_;
+        for (int tap = 0; tap < taps_; ++tap) dkernel[KernelElement(tap, input, group * outputs_ + r)] += total[tap][j];
       }
     }
   }

@@ -10,7 +10,7 @@ namespace jax_deform::cpu {
 namespace {
 
 // The kernel gradient reduces over pixels, which lie a whole row of the columns apart: one cache line each.
-constexpr int kGradientDepth = 128;
+constexpr int kGradientDepth = kRowsPerTerm;
 // Rows of the kernel in one task: whole panels for packing, and whole blocks for the gradient, whose tasks are small
 // so that threads finish each slab together.
 constexpr int kPackRows = 64, kGradientRows = 48;
@@ -126,12 +126,16 @@ class MatrixProduct final : public Product<T> {
     }
   }
 
-  int gradient_tasks() const override { return CeilDiv(Pieces(kGradientRows), PiecesPerTask()); }
+  void Divide(int threads) override {
+    while (gradient_rows_ > kGradientRows / 4 && gradient_tasks() < 2 * threads) gradient_rows_ /= 2;
+  }
+
+  int gradient_tasks() const override { return CeilDiv(Pieces(gradient_rows_), PiecesPerTask()); }
 
   void KernelGradient(int task, const Cotangent& dy, Rows<const T> columns, int rows, T* dkernel, T*) const override {
-    const int begin = task * PiecesPerTask(), end = std::min(begin + PiecesPerTask(), Pieces(kGradientRows));
+    const int begin = task * PiecesPerTask(), end = std::min(begin + PiecesPerTask(), Pieces(gradient_rows_));
     for (int piece = begin; piece < end; ++piece)
-      AddGradient(PieceOf(piece, kGradientRows), dy, columns, rows, dkernel);
+      AddGradient(PieceOf(piece, gradient_rows_), dy, columns, rows, dkernel);
   }
 
  private:
@@ -151,7 +155,7 @@ class MatrixProduct final : public Product<T> {
 
   // Narrow groups share a task, which repays taking it and keeps threads off each other's neighbouring cache lines.
   int PiecesPerTask() const {
-    const Index piece_size = std::min(kGradientRows, strip_length_) * padded_outputs_;
+    const Index piece_size = std::min(gradient_rows_, strip_length_) * padded_outputs_;
     return groups_ == 1 ? 1 : static_cast<int>(CeilDiv<Index>(kLeastGradientSize, piece_size));
   }
 
@@ -257,6 +261,7 @@ class MatrixProduct final : public Product<T> {
   const int strips_, strip_length_;
   const int block_taps_, block_inputs_;  // A block of Forward's reduction is several whole taps, or part of one.
   const bool large_;
+  int gradient_rows_ = kGradientRows;
 };
 
 }  // namespace

@@ -62,6 +62,8 @@ class PairedProduct final : public Product<float> {
                      {columns.data, 2 * columns.stride});
   }
 
+  int rows_per_term() const override { return 2 * over_pixels_->rows_per_term(); }
+  void Divide(int threads) override { over_pixels_->Divide(threads); }
   int gradient_tasks() const override { return over_pixels_->gradient_tasks(); }
 
   void KernelGradient(int task, const Cotangent& dy, Rows<const float> columns, int rows, float* dkernel,

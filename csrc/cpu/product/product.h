@@ -13,6 +13,8 @@ namespace jax_deform::cpu {
 // The size of each of the fewest equal shares of `total` that are at most `most`.
 inline int EvenShare(int total, int most) { return CeilDiv(total, CeilDiv(total, std::max(most, 1))); }
 
+constexpr int kRowsPerTerm = 128;
+
 // The kernel is (K, C / F, O), a row of the columns is (K, C), and a row of y or its cotangent is (O).
 template <class T>
 class Product {
@@ -51,14 +53,20 @@ class Product {
   virtual void PackColumns(Rows<T>, int /*rows*/) const {}
 
   // Adds the gradient from a slab's first `rows` rows, in tasks that each own a part of `dkernel`.
+  // Divide makes the tasks small enough for so many threads, which changes no bit.
+  virtual void Divide(int /*threads*/) {}
+  // Each element of `dkernel` takes one term from every so many rows.
+  virtual int rows_per_term() const { return kRowsPerTerm; }
   virtual int gradient_tasks() const = 0;
   virtual void KernelGradient(int task, const Cotangent& dy, Rows<const T> columns, int rows, T* dkernel,
                               T* scratch) const = 0;
 };
 
 // The quickest kind of product, or null for `gather`. The choice ignores the batch, so that the bits do.
+// With `channels`, it is that same kind of product for only so many input channels of a single feature group.
 template <class T>
-std::unique_ptr<Product<T>> MakeProduct(const Sizes& sizes, const Routines<T>& routines, bool backward = false);
+std::unique_ptr<Product<T>> MakeProduct(const Sizes& sizes, const Routines<T>& routines, bool backward = false,
+                                        int channels = 0);
 
 template <class T>
 const char* NameOf(const std::unique_ptr<Product<T>>& product) {

@@ -32,10 +32,12 @@ template <class LayOut>
 int64_t WorkspaceFor(int useful, int cores, const LayOut& lay_out) {
   // A small workspace is not worth saving, so it also serves a pool that is larger than expected.
   constexpr int64_t kSmallBytes = 8 << 20, kBytesForTwoCores = 48 << 20, kBytesPerFurtherCore = 4'000'000;
+  const auto within = [&](int most, int64_t bytes) {
+    return BytesFor(std::max(ThreadsThatFit(most, bytes, lay_out), 1), lay_out);
+  };
   const int64_t for_two = std::max(BytesFor(1, lay_out), BytesFor(std::min({useful, cores, 2}), lay_out));
   const int64_t allowed = std::max(for_two, kBytesForTwoCores) + kBytesPerFurtherCore * std::max(cores - 2, 0);
-  const int64_t limit = std::clamp(BytesFor(std::min(useful, cores), lay_out), kSmallBytes, allowed);
-  return std::max(for_two, BytesFor(std::max(ThreadsThatFit(useful, limit, lay_out), 1), lay_out));
+  return std::max({for_two, within(std::min(useful, cores), allowed), within(useful, kSmallBytes)});
 }
 
 }  // namespace jax_deform::cpu

@@ -7,6 +7,10 @@ namespace jax_deform::cpu {
 
 using Index = std::ptrdiff_t;
 
+struct Range {
+  int first, count;
+};
+
 // One row for each pixel.
 template <class T>
 struct Rows {

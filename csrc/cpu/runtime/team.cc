@@ -4,6 +4,7 @@
 #include <cfenv>
 #include <chrono>
 #include <thread>
+#include <utility>
 
 namespace jax_deform::cpu {
 namespace {
@@ -69,10 +70,11 @@ void Team::Report() {
 void Team::RunRound(int64_t count, const Task& task) {
   if (pool_.observer) {
     std::vector<double>& seconds = record_.rounds.emplace_back(count);
+    double time = Now();
     for (int64_t i = 0; i < count; ++i) {
-      const double start = Now();
       task(i, 0);
-      seconds[i] = Now() - start;
+      const double start = std::exchange(time, Now());
+      seconds[i] = time - start;
     }
     return;
   }

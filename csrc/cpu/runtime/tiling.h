@@ -32,17 +32,19 @@ inline int ThreadsRepaidBy(double work) {
 
 // The same for a pass that takes one kernel's images at a time.
 inline int UsefulThreads(const Problem& p) {
-  constexpr double kSampleCost = 128, kChannelCost = 8;
+  constexpr double kSampleCost = 256, kChannelCost = 8;
   const Sizes& sizes = p.sizes;
   const double outputs = sizes.has_kernel() ? sizes.features / sizes.feature_groups : 0;
   const double per_pixel = kSampleCost * sizes.samples_per_pixel() + (kChannelCost + outputs) * sizes.column_size();
   return static_cast<int>(std::min<int64_t>(ThreadsRepaidBy(per_pixel * p.run_pixels()), p.run_pixels()));
 }
 
-// Rows of a tile, at most `most`, so that each thread gets an equal number of tiles.
+// Rows of a tile, at most `most`, so that each thread gets an equal number of tiles. A tile is whole blocks of the
+// products, or else an even number of rows if whole blocks would leave many threads idle.
 inline int TileRows(int64_t pixels, int most, int threads) {
-  const int64_t tiles = RoundUp<int64_t>(CeilDiv<int64_t>(pixels, most), threads);
-  return static_cast<int>(std::min<int64_t>(RoundUp<int64_t>(CeilDiv(pixels, tiles), kMinTileRows), most));
+  const int64_t tiles = RoundUp<int64_t>(CeilDiv<int64_t>(pixels, most), threads), rows = CeilDiv(pixels, tiles);
+  const int64_t multiple = threads > 2 && rows < 4 * kMinTileRows ? 2 : kMinTileRows;
+  return static_cast<int>(std::min<int64_t>(RoundUp(rows, multiple), most));
 }
 
 // Calls body(begin, end) over [0, count), in tasks large enough to repay taking them.
@@ -57,6 +59,17 @@ template <bool kWrite>
 void FetchAhead(const void* first, int64_t bytes) {
   for (int64_t i = 0; i < bytes; i += kCacheLine)
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(first) + i), kWrite, 2);
+}
+
+// The same for rows of `width` elements of an operand, from element `start`. They may lie past its end.
+template <bool kWrite>
+void FetchRowsAhead(const Operand& operand, int64_t start, int rows, int64_t width, int64_t stride) {
+  if (width == stride) width *= rows, rows = 1;
+  const int size = SizeOf(operand.dtype);
+  for (int row = 0; row < rows; ++row) {
+    const uintptr_t first = reinterpret_cast<uintptr_t>(operand.data) + (start + row * stride) * size;
+    FetchAhead<kWrite>(reinterpret_cast<const void*>(first - first % kCacheLine), first % kCacheLine + width * size);
+  }
 }
 
 inline void Clear(Team& team, void* data, int64_t bytes) {

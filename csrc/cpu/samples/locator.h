@@ -130,7 +130,8 @@ class Locator {
           const double offset = wide ? wide[element + axis] : points.offset[s * rank + axis];
           const int base = window_start[axis] + points.pattern.step[j];
           const auto found = Locate(g_.boundary[axis], base, offset, points.pattern.size[j]);
-          points.low[i] = found.low, points.high[i] = found.high, points.fraction[i] = static_cast<T>(found.fraction);
+          points.low[i] = found.low, points.high[i] = found.high,
+          points.fraction[i] = static_cast<T>(FractionOf(found, g_.cubic));
         }
       }
     });

@@ -144,26 +144,61 @@ JD_INLINE void WithStorage(Dtype dtype, Body&& body) {
   if (dtype == Dtype::kFloat16) body(Float16{});
 }
 
+// Calls body(row, first element, lanes). Short rows are taken a few at a time with the inner loop running down them,
+// since choosing the vectors for each row would cost more than moving them.
+template <int N, class Body>
+JD_INLINE void ForEachVectorOfRows(Index rows, Index width, const Body& body) {
+  const Index at_once = width > 8 * N ? 1 : 8;
+  for (Index first = 0; first < rows; first += at_once) {
+    const Index end = Min(first + at_once, rows);
+    if (end - first == 1) {
+      ForEachVector<N>(width, [&](Index i, auto n) JD_INLINE_LAMBDA { body(first, i, n); });
+    } else {
+      ForEachVector<N>(width, [&](Index i, auto n) JD_INLINE_LAMBDA {
+        for (Index row = first; row < end; ++row) body(row, i, n);
+      });
+    }
+  }
+}
+
 template <class T>
 void ReadRows(Dtype dtype, const void* from, Index stride, Index rows, Index width, Rows<T> to) {
   if (stride == width && to.stride == width) width *= rows, rows = 1;
   WithStorage(dtype, [&](auto storage) {
-    for (Index row = 0; row < rows; ++row) {
-      const auto* values = static_cast<const decltype(storage)*>(from) + row * stride;
-      T* const out = to.data + row * to.stride;
-      ForEachVector<kLanes<T>>(
-          width, [&](Index i, auto n) JD_INLINE_LAMBDA { Store(out + i, Convert<T, n>(Load<n>(values + i))); });
-    }
+    const auto* const values = static_cast<const decltype(storage)*>(from);
+    ForEachVectorOfRows<kLanes<T>>(rows, width, [=](Index row, Index i, auto n) JD_INLINE_LAMBDA {
+      Store(to.data + row * to.stride + i, Convert<T, n>(Load<n>(values + row * stride + i)));
+    });
   });
 }
 
 template <class T>
 void WriteRows(Rows<const T> from, Index rows, Index width, Dtype dtype, void* to, Index stride) {
+  if (dtype == kDtypeOf<T>)
+    return ReadRows<T>(dtype, from.data, from.stride, rows, width, {static_cast<T*>(to), stride});
   if (stride == width && from.stride == width) width *= rows, rows = 1;
   WithStorage(dtype, [&](auto storage) {
     for (Index row = 0; row < rows; ++row)
       WriteAs(from.data + row * from.stride, width, static_cast<decltype(storage)*>(to) + row * stride);
   });
+}
+
+// A finite value less itself is +0, whose bits are all zero.
+template <class T>
+bool AreFinite(Rows<const T> values, Index rows, Index width) {
+  constexpr int N = kLanes<T>;
+  using Bits = Vector<int, kLanes<float>>;
+  if (values.stride == width) width *= rows, rows = 1;
+  Bits bits{};
+  bool finite = true;
+  for (Index row = 0; row < rows; ++row) {
+    const T* const first = values.data + row * values.stride;
+    const auto add = [&](Index i) JD_INLINE_LAMBDA { bits |= BitCast<Bits>(Load<N>(first + i) - Load<N>(first + i)); };
+    for (Index i = 0; i + N < width; i += N) add(i);
+    if (width >= N) add(width - N);
+    for (Index i = 0; width < N && i < width; ++i) finite &= first[i] - first[i] == 0;
+  }
+  return finite && AllZero(bits);
 }
 
 template <class T>

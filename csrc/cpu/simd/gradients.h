@@ -1,44 +1,11 @@
 // The gradients of offsets and masks from the dot products of cotangents with corners, vectorised across samples.
 #pragma once
 
+#include "cpu/simd/shuffle.h"
 #include "cpu/simd/weights.h"
 
 namespace jax_deform::cpu {
 namespace {
-
-// Within each run of four lanes, interleaves the lower or upper halves of `a` and `b`, in units of kUnit lanes.
-template <int kUnit, int kHalf, class V, size_t... I>
-JD_INLINE V Interleave(V a, V b, std::index_sequence<I...>) {
-  return __builtin_shufflevector(
-      a, b, (I / 4 * 4 + 2 * kHalf + I % 4 / (2 * kUnit) + I % kUnit + I / kUnit % 2 * sizeof...(I))...);
-}
-
-// Runs of four elements, `stride` apart.
-template <class T, size_t... I>
-JD_INLINE auto LoadRuns(const T* from, Index stride, std::index_sequence<I...>) {
-  constexpr int n = sizeof...(I);
-  if constexpr (n == 4) {
-    return Load<4>(from);
-  } else {
-    constexpr std::make_index_sequence<n / 2> half;
-    return __builtin_shufflevector(LoadRuns(from, stride, half), LoadRuns(from + n / 8 * stride, stride, half), I...);
-  }
-}
-
-// Lane i of columns[j] becomes from[i * stride + j], for j below 4.
-template <class T>
-JD_INLINE void LoadColumns(const T* from, Index stride, Vector<T>* columns) {
-  if constexpr (kLanes<T> == 2) {
-    for (int j = 0; j < 4; ++j) columns[j] = Vector<T>{from[j], from[stride + j]};
-  } else {
-    constexpr std::make_index_sequence<kLanes<T>> lanes;
-    const auto row = [&](int i) JD_INLINE_LAMBDA { return LoadRuns(from + i * stride, 4 * stride, lanes); };
-    const Vector<T> a = Interleave<1, 0>(row(0), row(1), lanes), b = Interleave<1, 0>(row(2), row(3), lanes);
-    const Vector<T> c = Interleave<1, 1>(row(0), row(1), lanes), d = Interleave<1, 1>(row(2), row(3), lanes);
-    columns[0] = Interleave<2, 0>(a, b, lanes), columns[1] = Interleave<2, 1>(a, b, lanes);
-    columns[2] = Interleave<2, 0>(c, d, lanes), columns[3] = Interleave<2, 1>(c, d, lanes);
-  }
-}
 
 // Replaces each run of `parts` values, a power of two, by its sum.
 template <class T>

@@ -45,11 +45,12 @@ void LocateAxis(const Points<T>& points, int axis, int start) {
   const int *step = pattern.step + axis * pattern.stride, *size = pattern.size + axis * pattern.stride;
   int *low = points.low + row, *high = points.high + row;
   T* fraction = points.fraction + row;
+  const bool cubic = points.cubic;
   const Index count = RoundUp(points.count, kSampleAlignment);
   JD_INDEPENDENT
   for (Index s = 0; s < count; ++s) {
     const Neighbours<T> found = Locate<kBoundary>(start + step[s], fraction[s], size[s]);
-    low[s] = found.low, high[s] = found.high, fraction[s] = found.fraction;
+    low[s] = found.low, high[s] = found.high, fraction[s] = FractionOf(found, cubic);
   }
 }
 

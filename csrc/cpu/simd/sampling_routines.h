@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/buffer.h"
-#include "common/geometry.h"
+#include "common/coordinates.h"
 #include "cpu/runtime/rows.h"
 
 namespace jax_deform::cpu {
@@ -19,6 +19,12 @@ JD_HOST_DEVICE int PartsPerSample(const Geometry& geometry) { return geometry.cu
 
 // 1 if a corner or a part is the higher one along `axis`. The first axis is the highest bit of its number.
 JD_HOST_DEVICE constexpr int SideOf(int number, int axis, int rank) { return number >> (rank - 1 - axis) & 1; }
+
+// Beyond an edge, a linear sample's two neighbours are one pixel. It then takes all the weight in one exact term.
+template <class Real>
+JD_HOST_DEVICE Real FractionOf(Neighbours<Real> found, bool cubic) {
+  return (found.low == found.high) & !cubic ? found.fraction - found.fraction : found.fraction;
+}
 
 // For each sample, the pixel and the weight of each corner: [corner][stride]. The weight includes the mask.
 // A corner outside the image, or one that the interpolation gives no weight, is kOutside.
@@ -88,6 +94,7 @@ template <class T>
 struct ScatterScratch {
   Rows<uintptr_t> address;  // [corner], for at least one pixel's points
   T* sink;
+  int* list;  // With room for as many points, it picks out those in the share first. That pays for a thin band.
 };
 
 template <class T>
@@ -100,6 +107,7 @@ struct SamplingRoutines {
   // The same for rows of `width` elements, which are `stride` elements apart in the operand.
   void (*read_rows)(Dtype dtype, const void* from, Index stride, Index rows, Index width, Rows<T> to);
   void (*write_rows)(Rows<const T> from, Index rows, Index width, Dtype dtype, void* to, Index stride);
+  bool (*are_finite)(Rows<const T> values, Index rows, Index width);
 
   // Repeats each cubic sample's offset, and its mask if there is one, for each of its parts.
   void (*split)(const Points<T>& points, bool masked);

@@ -7,8 +7,9 @@ namespace jax_deform::cpu::JD_VECTOR_SET {
 namespace {
 
 template <class T>
-constexpr SamplingRoutines<T> kSampling{Read<T>,         Write<T>, ReadRows<T>, WriteRows<T>,     Split<T>,
-                                        LocatePoints<T>, Weigh<T>, Sample<T>,   Differentiate<T>, Scatter<T>};
+constexpr SamplingRoutines<T> kSampling{Read<T>,      Write<T>,         ReadRows<T>,     WriteRows<T>,
+                                        AreFinite<T>, Split<T>,         LocatePoints<T>, Weigh<T>,
+                                        Sample<T>,    Differentiate<T>, Scatter<T>};
 
 }  // namespace
 

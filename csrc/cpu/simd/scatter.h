@@ -24,47 +24,76 @@ JD_INLINE void AddScaled(Piece, T weight, typename Piece::Values gradient, T* to
   Piece::Write(to, Fma(Broadcast<Piece::kHeld>(weight), gradient, Piece::Read(to)));
 }
 
-// Any share of groups of any width. `dx` starts at the band.
+// Lists the samples that have a corner in the band, without a branch. Returns their number.
+template <class T, int kRank>
+Index ListTouching(Corners<T> corners, Index count, Band band, int* list) {
+  JD_INDEPENDENT
+  for (Index s = 0; s < count; ++s) {
+    int touches = 0;
+    JD_UNROLL
+    for (int j = 0; j < 1 << kRank; ++j) touches |= band.Number(corners.pixel[j * corners.stride + s]) < band.count;
+    list[s] = touches;
+  }
+  Index listed = 0;
+  for (Index s = 0; s < count; ++s) {
+    const int touches = list[s];
+    list[listed] = static_cast<int>(s), listed += touches;
+  }
+  return listed;
+}
+
+// Any share of groups of any width. `dx` starts at the band. `list` is scratch, or null if most samples touch the band.
 template <class T, int kRank>
 __attribute__((noinline)) void ScatterAny(Corners<T> corners, Index count, Channels channels, Share share, Band band,
-                                          Columns<const T> cotangent, Rows<T> dx) {
+                                          Columns<const T> cotangent, Rows<T> dx, int* list) {
   constexpr int kCorners = 1 << kRank;
   const Index width = channels.width(), begin = share.first_channel, end = share.end_channel;
+  const auto add_sample = [&](Index s, Index pixel, Index tap, Index group) JD_INLINE_LAMBDA {
+    const Index channel = Max(group, begin), length = Min(group + width, end) - channel;
+    const T* gradient = ColumnAt(cotangent, pixel, tap, channel);
+    unsigned number[kCorners], highest = 0;
+    T weight[kCorners];
+    JD_UNROLL
+    for (int j = 0; j < kCorners; ++j) {
+      number[j] = band.Number(corners.pixel[j * corners.stride + s]);
+      highest = Max(number[j], highest), weight[j] = corners.weight[j * corners.stride + s];
+    }
+    const auto add = [&](int first_corner, auto corner_count) JD_INLINE_LAMBDA {
+      ForEachVector<kLanes<T>>(length, [&](Index c, auto n) JD_INLINE_LAMBDA {
+        const Piece<T, n> piece;
+        const auto values = piece.Read(gradient + c);
+        JD_UNROLL
+        for (int i = 0; i < kCorners; ++i) {
+          const int j = first_corner + i;
+          if (i < corner_count)
+            AddScaled(piece, weight[j], values, dx.data + number[j] * dx.stride + (channel - begin) + c);
+        }
+      });
+    };
+    if (highest < band.count) return add(0, Constant<kCorners>{});
+    _Pragma("GCC unroll 1") for (int j = 0; j < kCorners; ++j) {
+      if (number[j] < band.count) add(j, Constant<1>{});
+    }
+  };
+  if (list) {
+    const Index listed = ListTouching<T, kRank>(corners, count, band, list);
+    const auto for_each_listed = [&, points = channels.points()](const auto& body) JD_INLINE_LAMBDA {
+      for (Index i = 0; i < listed; ++i) {
+        const int point = list[i] % points, group = point / channels.taps * width;
+        if (group < end && group + width > begin) body(list[i], list[i] / points, point % channels.taps, group);
+      }
+    };
+    // Other cores wrote the cotangent, and no prefetcher can guess which of it is wanted.
+    for_each_listed([&](Index, Index pixel, Index tap, Index group) JD_INLINE_LAMBDA {
+      for (Index c = Max(group, begin); c < Min(group + width, end); c += 64 / sizeof(T))
+        __builtin_prefetch(ColumnAt(cotangent, pixel, tap, c));
+    });
+    for_each_listed(add_sample);
+    return;
+  }
   ForEachGroup<0>(count, channels, begin / width * width, end,
                   [&](Index first, Index taps, Index pixel, Index group) JD_INLINE_LAMBDA {
-                    const Index channel = group > begin ? group : begin,
-                                length = (group + width < end ? group + width : end) - channel;
-                    for (Index tap = 0; tap < taps; ++tap) {
-                      const T* gradient = ColumnAt(cotangent, pixel, tap, channel);
-                      unsigned number[kCorners], highest = 0;
-                      T weight[kCorners];
-                      JD_UNROLL
-                      for (int j = 0; j < kCorners; ++j) {
-                        number[j] = band.Number(corners.pixel[j * corners.stride + first + tap]);
-                        highest = number[j] > highest ? number[j] : highest;
-                        weight[j] = corners.weight[j * corners.stride + first + tap];
-                      }
-                      const auto add = [&](int first_corner, auto corner_count) JD_INLINE_LAMBDA {
-                        ForEachVector<kLanes<T>>(length, [&](Index c, auto n) JD_INLINE_LAMBDA {
-                          const Piece<T, n> piece;
-                          const auto values = piece.Read(gradient + c);
-                          JD_UNROLL
-                          for (int i = 0; i < kCorners; ++i) {
-                            const int j = first_corner + i;
-                            if (i < corner_count)
-                              AddScaled(piece, weight[j], values,
-                                        dx.data + number[j] * dx.stride + (channel - begin) + c);
-                          }
-                        });
-                      };
-                      if (highest < band.count) {
-                        add(0, Constant<kCorners>{});
-                        continue;
-                      }
-                      _Pragma("GCC unroll 1") for (int j = 0; j < kCorners; ++j) {
-                        if (number[j] < band.count) add(j, Constant<1>{});
-                      }
-                    }
+                    for (Index tap = 0; tap < taps; ++tap) add_sample(first + tap, pixel, tap, group);
                   });
 }
 
@@ -118,9 +147,9 @@ void Scatter(int rank, Corners<T> corners, int pixels, Channels channels, Share 
     if (!Touches(rank, own, count, band)) continue;
     const Columns<const T> gradient{ColumnAt(cotangent, first, 0, 0), cotangent.pixel_stride, cotangent.tap_stride};
     WithRank(rank, [&](auto fixed_rank) {
-      WithWidth<T, fixed_rank>(whole_groups ? width : 0, [&](auto fixed_width) {
+      WithWidth<T, fixed_rank>(whole_groups && !scratch.list ? width : 0, [&](auto fixed_width) {
         if constexpr (fixed_width == 0) {
-          ScatterAny<T, fixed_rank>(own, count, channels, share, band, gradient, dx);
+          ScatterAny<T, fixed_rank>(own, count, channels, share, band, gradient, dx, scratch.list);
         } else {
           ScatterNarrow<T, fixed_rank, fixed_width>(StencilsOf(rank, own, count, width, band, dx, scratch), channels,
                                                     share, gradient);

@@ -57,9 +57,9 @@ struct Stencil {
   template <class V>
   JD_INLINE V Blend(const V* corners) const {
     constexpr int N = sizeof(V) / sizeof(T);
-    V sum = Broadcast<N>(weights[0]) * corners[0];
+    V sum{};  // Starting from +0, a term of zero leaves no trace, not even in the sign of a zero.
     JD_UNROLL
-    for (int j = 1; j < kCorners; ++j) sum = Fma(Broadcast<N>(weights[j]), corners[j], sum);
+    for (int j = 0; j < kCorners; ++j) sum = Fma(Broadcast<N>(weights[j]), corners[j], sum);
     return sum;
   }
 };

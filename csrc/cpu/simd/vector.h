@@ -116,6 +116,41 @@ JD_INLINE V Fma(V a, V b, V c) {
 }
 #endif
 
+// If `a` is NaN, these give `b`.
+template <class V>
+JD_INLINE V Min(V a, V b) {
+  return a < b ? a : b;
+}
+template <class V>
+JD_INLINE V Max(V a, V b) {
+  return a > b ? a : b;
+}
+
+// For values that fit an int.
+JD_INLINE Vector<float> Floor(Vector<float> value) {
+#if JD_VECTOR_BYTES == 32
+  return _mm256_floor_ps(value);
+#else
+  constexpr int N = kLanes<float>;
+  const auto truncated = Convert<int, N>(value);
+  return Convert<float, N>(truncated + (Convert<float, N>(truncated) > value));
+#endif
+}
+
+template <class V>
+JD_INLINE bool AllZero(V vector) {
+  int others = 0;
+  for (size_t i = 0; i < sizeof vector / sizeof vector[0]; ++i) others |= vector[i] != 0;
+  return others == 0;
+}
+
+// Without a branch, for a condition that cannot be predicted.
+template <class T>
+JD_INLINE T* Choose(bool condition, T* a, T* b) {
+  const auto first = reinterpret_cast<uintptr_t>(a), second = reinterpret_cast<uintptr_t>(b);
+  return reinterpret_cast<T*>(second ^ ((first ^ second) & -uintptr_t{condition}));
+}
+
 // Covers fewer than 2 * N elements with one vector of each width that is needed.
 template <int N, class Int, class Body>
 JD_INLINE void ForEachRemainder(Int first, Int end, Body&& body) {

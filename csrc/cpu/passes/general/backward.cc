@@ -16,9 +16,6 @@
 namespace jax_deform::cpu {
 namespace {
 
-// The kernel gradient takes one term from each block of this many output pixels.
-constexpr int kRowsPerKernelTerm = 128;
-
 // The results, other than dx, that start from zero.
 void ClearSums(const Problem& p, Team& team) {
   if (p.doffset.shared) Clear(team, p.doffset);
@@ -37,13 +34,13 @@ class BackwardPass {
         locator_(p_, routines_, arena),
         product_(MakeProduct(sizes_, routines_, true)),
         kernel_(arena.Take<T>(product_ ? product_->packed_kernel_size() : 0)),
-        slab_(p_, product_.get(), arena),
+        slab_(p_, product_.get(), threads, arena),
         dx_(p_, routines_, arena),
         doffset_(SumOf(p_.doffset, sizes_.samples_per_pixel() * sizes_.rank, arena)),
         dmask_(SumOf(p_.dmask, sizes_.samples_per_pixel(), arena)),
         dbias_(SumOf(p_.dbias, sizes_.features, arena)),
         dkernel_(SumOf(p_.dkernel, p_.dkernel.example_size, arena,
-                       std::min({kRowsPerKernelTerm, slab_.capacity, p_.geometry.output_pixels}))),
+                       std::min(slab_.rows_per_term, p_.geometry.output_pixels))),
         workers_(ForEachThread(threads, [&] { return TakeWorker(arena); })) {}
 
   static int UsefulThreads(const Problem& problem) { return cpu::UsefulThreads(problem); }
@@ -56,6 +53,7 @@ class BackwardPass {
 
     // Every owner of dx reads all the samples, so there are fewer when the kernel gradient keeps other threads busy.
     dx_.Divide(p_.dkernel ? CeilDiv(team.size(), 2) : team.size());
+    if (product_) product_->Divide(team.size());
 
     for (int64_t run = 0; run < p_.images; run += p_.run_length) {
       if (product_ && NeedsSampleCotangent()) {
@@ -105,20 +103,26 @@ class BackwardPass {
   void RunImages(int64_t first_image, int64_t end_image, Team& team) {
     const int64_t pixels = p_.geometry.output_pixels;
     dx_.Begin(first_image, end_image - first_image, team);
-    const int64_t step = std::min<int64_t>(slab_.capacity, dx_.most_rows());
-    for (int64_t begin = first_image * pixels; begin < end_image * pixels; begin += step) {
-      const int count = static_cast<int>(std::min(step, end_image * pixels - begin));
-      const int rows = TileRows(count, MostTileRows(sizes_), team.size());
-      team.Run(CeilDiv(count, rows), [&](int tile, int worker) {
-        VisitTile(begin, tile * rows, std::min(rows, count - tile * rows), workers_[worker]);
-      });
-      dx_.ChooseBands(begin, count, slab_.corners);
-      AddSlab(begin, count, team);
-      dx_.Bank(count, team);
-      dkernel_.Bank(CeilDiv(count, kRowsPerKernelTerm) / double{kShortSum}, p_.dkernel.Start(first_image),
+    // Long sums are banked after each period, whose length the threads do not change.
+    const int64_t period = std::min(dx_.most_rows(), dkernel_ ? int64_t{kShortSum} * slab_.rows_per_term : INT64_MAX);
+    for (int64_t begin = first_image * pixels, rows; begin < end_image * pixels; begin += rows) {
+      rows = std::min(period, end_image * pixels - begin);
+      for (int64_t done = 0; done < rows; done += slab_.capacity)
+        RunSlab(begin + done, static_cast<int>(std::min<int64_t>(slab_.capacity, rows - done)), team);
+      dx_.Bank(rows, team);
+      dkernel_.Bank(CeilDiv<int64_t>(rows, slab_.rows_per_term) / double{kShortSum}, p_.dkernel.Start(first_image),
                     p_.dkernel.example_size, team);
     }
     dx_.End(end_image, team);
+  }
+
+  void RunSlab(int64_t begin, int count, Team& team) {
+    const int rows = TileRows(count, MostTileRows(sizes_), team.size());
+    team.Run(CeilDiv(count, rows), [&](int tile, int worker) {
+      VisitTile(begin, tile * rows, std::min(rows, count - tile * rows), workers_[worker]);
+    });
+    dx_.ChooseBands(begin, count, slab_.corners);
+    AddSlab(begin, count, team);
   }
 
   const void* CotangentOf(const Span& span) const {
@@ -138,11 +142,11 @@ class BackwardPass {
       routines_.sampling.read_rows(p_.y.dtype, CotangentOf(span), features, span.count, features,
                                    slab_.cotangent.From(first_row + span.row));
     });
+    if (!NeedsSampleCotangent() && !p_.dkernel) return;
     if (product_) product_->PackCotangent(slab_.ProductCotangent(), first_row, rows);
     if (product_ && NeedsSampleCotangent()) {
       product_->ColumnGradient(kernel_, slab_.ProductCotangent(), first_row, rows, slab_.dcolumns);
     }
-    if (!NeedsSampleCotangent() && !p_.dkernel) return;
     locator_.blocks().ForEach(begin, begin + rows,
                               [&](const Block& block) { VisitBlock(block, first_row + block.row, worker); });
     if (p_.dkernel) product_->PackColumns(slab_.columns.From(first_row), rows);
@@ -209,7 +213,8 @@ class BackwardPass {
     std::fill_n(worker.sink, sizes_.channels + kSinkSlack, T{0});  // Stray subnormals would be slow.
     ForEachImage(p_.geometry.output_pixels, begin, begin + rows, [&](const Span& span) {
       dx_.Add(task, span, slab_.corners.From(Index{span.row} * locator_.channels().points()),
-              SampleCotangent(span, span.row), {{worker.points.address, locator_.capacity()}, worker.sink});
+              SampleCotangent(span, span.row),
+              {{worker.points.address, locator_.capacity()}, worker.sink, worker.points.neighbour});
     });
   }
 
@@ -226,12 +231,15 @@ class BackwardPass {
   }
 
   void AddBias(int64_t begin, int rows) const {
-    ForEachImage(p_.geometry.output_pixels, begin, begin + rows, [&](const Span& span) {
-      SumRows<T>(slab_.cotangent.From(span.row), span.count, sizes_.features,
-                 [&](int first, const double* sums, int count) {
-                   dbias_.Add(p_.dbias.Start(span.image) + first, sums, count);
-                 });
-    });
+    for (int row = 0; row < rows; row += slab_.rows_per_term) {
+      const int64_t end = begin + std::min(row + slab_.rows_per_term, rows);
+      ForEachImage(p_.geometry.output_pixels, begin + row, end, [&](const Span& span) {
+        SumRows<T>(slab_.cotangent.From(row + span.row), span.count, sizes_.features,
+                   [&](int first, const double* sums, int count) {
+                     dbias_.Add(p_.dbias.Start(span.image) + first, sums, count);
+                   });
+      });
+    }
   }
 
   const Problem p_;

@@ -30,7 +30,9 @@ class ImageGradient {
   // Must be called first. Aims for `owners` tasks.
   void Divide(int owners) {
     lines_ = CeilDiv(p_.channels, kLine);
-    parts_ = IsWorthParts(p_) ? std::clamp(staging_ ? lines_ : lines_ / kUnstagedLines, 1, owners) : 1;
+    parts_ = IsWorthParts(p_)
+                 ? std::clamp(staging_ ? std::max(lines_ / kStagedLines, 2) : lines_ / kUnstagedLines, 1, owners)
+                 : 1;
     bands_ = owners / parts_;
     in_place_ = parts_ == 1 && p_.dx.dtype == kDtypeOf<T> && p_.dx.term_count <= 1;
     cuts_.assign(bands_ + 1, INT64_MAX), cuts_[0] = 0;
@@ -48,8 +50,8 @@ class ImageGradient {
       // A pseudo-random place within each stretch keeps the polls from all meeting one tap or one column.
       const int64_t stretch = CeilDiv(rows * points, polls), point = i * stretch + i * 2654435761 % stretch;
       int pixel = kOutside;
-      for (int j = 0; j < 1 << p_.sizes.rank && point < rows * points; ++j)
-        pixel = std::max(pixel, corners.pixel[j * corners.stride + point]);
+      for (int j = 0; j < 1 << p_.sizes.rank && point < rows * points && pixel == kOutside; ++j)
+        pixel = corners.pixel[j * corners.stride + point];
       if (pixel != kOutside)
         polled_.push_back(FirstPixel((begin + point / points) / p_.geometry.output_pixels) + pixel);
     }
@@ -74,7 +76,7 @@ class ImageGradient {
     totals_.Begin(sums_, team);
   }
 
-  void Bank(int rows, Team& team) { totals_.Bank(static_cast<double>(rows) / most_rows(), 0, OpenSums(), team); }
+  void Bank(int64_t rows, Team& team) { totals_.Bank(static_cast<double>(rows) / most_rows(), 0, OpenSums(), team); }
 
   // Adds this task's share of the samples of `span`, which `corners` and `cotangent` start at.
   void Add(int task, const Span& span, Corners<T> corners, Columns<const T> cotangent,
@@ -89,6 +91,7 @@ class ImageGradient {
     const Rows<T> sums = staging_
                              ? Plane(span.image - first_image_, part)
                              : Rows<T>{static_cast<T*>(dx.At(dx.Start(span.image) + share.first_channel)), p_.channels};
+    if (bands_ <= 2) scratch.list = nullptr;
     routines_.sampling.scatter(p_.sizes.rank, corners, span.count, ChannelsOf(p_), share, cotangent, sums, scratch);
   }
 
@@ -109,10 +112,11 @@ class ImageGradient {
 
  private:
   static constexpr int kLine = kCacheLine / sizeof(T);
-  static constexpr int kUnstagedLines = 8;  // the narrowest part worth a task of its own without staging
+  // The narrowest parts worth a task of their own, in cache lines. A staged pixel may always be halved.
+  static constexpr int kStagedLines = 4, kUnstagedLines = 8;
   static constexpr int64_t kStagingBytes = 2 << 20, kLargestStagedImageBytes = 24 << 20;
 
-  static constexpr int kPollsPerBand = 32;
+  static constexpr int kPollsPerBand = 24;
 
   // Parts cost a copy of dx, or else narrow writes to dx. Only many terms for each pixel repay either.
   static bool IsWorthParts(const Problem& p) {

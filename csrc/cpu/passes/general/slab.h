@@ -1,4 +1,4 @@
-// What the backward pass keeps about a range of output pixels between its two steps.
+// A slab is a range of output pixels, one row each. This is what the backward pass keeps of it between its two steps.
 #pragma once
 
 #include <algorithm>
@@ -11,15 +11,17 @@ namespace jax_deform::cpu {
 template <class T>
 struct Slab {
   // A slab should stay in the L3 cache, yet have enough rows to give many threads a tile each.
-  static constexpr int64_t kPreferredBytes = 4 << 20, kMaxBytes = 16 << 20, kPreferredRows = 384, kRowMultiple = 128;
+  static constexpr int64_t kPreferredBytes = 4 << 20, kMaxBytes = 16 << 20, kPreferredRows = 384;
+  static constexpr int64_t kBytesPerThread = 2 << 20;
 
-  int capacity;
+  // dkernel and dbias take one term from every `rows_per_term` rows. Only `capacity` depends on the threads.
+  int capacity, rows_per_term;
   Rows<T> cotangent, columns, dcolumns;  // `gather` has only the first, and only if it must be converted
   T* packed_cotangent;
   Corners<T> corners;
   T *doffset, *dmask;  // for offsets and masks that several pixels share
 
-  Slab(const Problem& problem, const Product<T>* product, Arena& arena) {
+  Slab(const Problem& problem, const Product<T>* product, int threads, Arena& arena) {
     const Sizes& sizes = problem.sizes;
     const Index column_row = product ? PaddedRow<T>(sizes.column_size()) : 0;
     const Index y_row = product ? PaddedRow<T>(sizes.features) : problem.y.dtype == kDtypeOf<T> ? 0 : sizes.features;
@@ -29,9 +31,14 @@ struct Slab {
         (2 * column_row + y_row + packed_row + samples * (sizes.rank + 1)) * sizeof(T) + points * corner_bytes;
     // Narrow feature groups do so little arithmetic on each column that the cache matters more.
     const int64_t least = std::min(kPreferredRows, int64_t{6} * sizes.features / std::max(sizes.feature_groups, 1));
-    int64_t rows =
-        std::min(std::max(kPreferredBytes / row_bytes, product ? least : kPreferredRows), kMaxBytes / row_bytes);
-    if (rows > kRowMultiple) rows -= rows % kRowMultiple;
+    const int64_t for_threads = threads * std::min<int64_t>(kBytesPerThread / row_bytes, MostTileRows(sizes));
+    const int64_t for_cache =
+        std::clamp<int64_t>(product ? least : kPreferredRows, kPreferredBytes / row_bytes, kMaxBytes / row_bytes);
+    const int64_t term = product ? product->rows_per_term() : kRowsPerTerm;
+    rows_per_term = static_cast<int>(std::clamp<int64_t>(kMaxBytes / row_bytes, 1, term));
+    // A slab is a whole number of terms, or else one that is cut short.
+    const int64_t terms = rows_per_term < term ? 1 : (std::max(for_cache, for_threads) + term / 2) / term;
+    int64_t rows = std::max<int64_t>(terms, 1) * rows_per_term;
     rows = std::max<int64_t>(1, std::min(rows, sizes.pixels));
 
     capacity = static_cast<int>(rows);

@@ -3,9 +3,9 @@
 #include <numeric>
 
 #include "cpu/pass.h"
-#include "cpu/passes/plain/window.h"
 #include "cpu/product/product.h"
 #include "cpu/runtime/tiling.h"
+#include "cpu/samples/window.h"
 
 namespace jax_deform::cpu {
 namespace plain {

@@ -4,10 +4,10 @@
 //
 // A part is summed transposed, with vectors across its taps and inputs: predictors have odd numbers of outputs.
 #include "cpu/pass.h"
-#include "cpu/passes/plain/window.h"
 #include "cpu/product/product.h"
 #include "cpu/runtime/long_sum.h"
 #include "cpu/runtime/tiling.h"
+#include "cpu/samples/window.h"
 
 namespace jax_deform::cpu {
 namespace plain {

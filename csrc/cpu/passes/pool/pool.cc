@@ -1,82 +1,15 @@
 #include "cpu/passes/pool/pool.h"
 
-#include <limits>
-
-#include "cpu/passes/pool/footprint.h"
+#include "cpu/passes/pool/crowded_bins.h"
 #include "cpu/runtime/long_sum.h"
 #include "cpu/runtime/tiling.h"
 
 namespace jax_deform::cpu {
 namespace {
 
+using namespace pool;
+
 constexpr int kPixelsPerBin = 16;  // A guess, for sharing out work and for telling when sums are long.
-
-double Coordinate(const Operand& operand, int64_t element) {
-  return operand.dtype == Dtype::kFloat64 ? static_cast<const double*>(operand.data)[element]
-                                          : static_cast<const float*>(operand.data)[element];
-}
-
-// Where one image starts in each operand. Finding a start takes divisions, which are too slow to repeat for each bin.
-struct Starts {
-  int64_t x, offset, mask, grid, cotangent, y, doffset, dmask;
-
-  Starts(const Pooling& p, int64_t image)
-      : x(p.x.Start(image)),
-        offset(p.offset.Start(image)),
-        mask(p.mask.Start(image)),
-        grid(p.grid.Start(image)),
-        cotangent(p.cotangent.Start(image)),
-        y(p.y.Start(image)),
-        doffset(p.doffset.Start(image)),
-        dmask(p.dmask.Start(image)) {}
-};
-
-// One bin of one image.
-class Bin {
- public:
-  Bin(const Pooling& p, const Starts& starts, int64_t number)
-      : p_(p),
-        offset_(starts.offset + number * p.groups * 2),
-        mask_(starts.mask + number * p.groups),
-        grid_(starts.grid + number * kGridFields) {}
-
-  int plane() const {
-    const double plane = Coordinate(p_.grid, grid_ + kGridPlane);
-    return plane >= 0 && plane < p_.planes ? static_cast<int>(plane) : 0;
-  }
-  Steps Along(int axis, int group) const {
-    const auto field = [&](int name) { return Coordinate(p_.grid, grid_ + name + axis); };
-    const double count = field(kGridCount);
-    return {Coordinate(p_.offset, offset_ + 2 * group + axis), field(kGridSize),
-            p_.box_bins[axis] * std::max(count, 1.0), field(kGridFirst), count};
-  }
-  double Mask(int group) const { return p_.mask ? Coordinate(p_.mask, mask_ + group) : 1; }
-
- private:
-  const Pooling& p_;
-  int64_t offset_, mask_, grid_;
-};
-
-template <class T>
-struct Scratch {
-  Footprint<T> rows, columns;
-  T *cotangent, *sums;
-  double* totals;  // Of the parts of a long bin.
-
-  Scratch(const Pooling& p, Arena& arena)
-      : rows(p, 0, arena),
-        columns(p, 1, arena),
-        cotangent(arena.Take<T>(p.channels)),
-        sums(arena.Take<T>(p.channels)),
-        totals(arena.Take<double>(p.channels / p.groups)) {}
-
-  // Fills the footprints. Returns the weight of each sample in the mean, or NaN if the bin is nowhere.
-  T Find(const Bin& bin, int group, bool with_slopes = false) {
-    const Steps down = bin.Along(0, group), across = bin.Along(1, group);
-    if (!down.IsFinite() || !across.IsFinite()) return std::numeric_limits<T>::quiet_NaN();
-    return static_cast<T>(1 / (rows.Find(down, with_slopes) * columns.Find(across, with_slopes)));
-  }
-};
 
 template <class T>
 class Passes {
@@ -88,11 +21,12 @@ class Passes {
         width_(p.channels / p.groups),
         row_stride_(Index{p.shape[1]} * p.channels),
         long_dx_(p.dx.size(), p.dx ? TermsPerPixel() : 0, arena),
+        crowded_(p, routines_, !long_dx_, arena),
         scratch_(ForEachThread(threads, [&] { return Scratch<T>(p, arena); })) {}
 
   void Run(Team& team) {
     if (p_.y || p_.doffset || p_.dmask) VisitBins(team);
-    if (p_.dx) SpreadBins(team);
+    if (p_.dx) SpreadBins(team), crowded_.Mend(scratch_, team);
   }
 
  private:
@@ -218,15 +152,10 @@ class Passes {
   }
 
   void SpreadInDouble(const Patch<T>& patch, const T* cotangent, T scale, int64_t start, T* terms) const {
-    for (int i = 0; i < patch.rows.count; ++i) {
-      for (int j = 0; j < patch.columns.count; ++j) {
-        if (patch.rows.weight[i] == 0 || patch.columns.weight[j] == 0) continue;
-        const T weight = scale * patch.rows.weight[i] * patch.columns.weight[j];
-        for (int c = 0; c < width_; ++c) terms[c] = weight * cotangent[c];
-        const Index pixel = patch.rows.index[i] * patch.row_stride + patch.columns.index[j] * patch.column_stride;
-        long_dx_.Add(start + pixel, terms, width_);
-      }
-    }
+    ForEachPixel(patch, [&](Index pixel, T weight) {
+      for (int c = 0; c < width_; ++c) terms[c] = scale * weight * cotangent[c];
+      long_dx_.Add(start + pixel, terms, width_);
+    });
   }
 
   const Pooling& p_;
@@ -235,6 +164,7 @@ class Passes {
   const int width_;
   const Index row_stride_;
   LongSum<T> long_dx_;
+  CrowdedBins<T> crowded_;
   std::vector<Scratch<T>> scratch_;
 };
 
@@ -260,6 +190,7 @@ void Pool(const Pooling& p, const InstructionSet& instructions, Workspace worksp
   const int threads = std::max(ThreadsThatFit(std::min(pool.threads, UsefulThreads(p)), workspace.bytes, Layout(p)), 1);
   Arena arena(workspace);
   Team team(pool, threads, kPoolPass);
+  FaultIn(team, {p.y, p.dx});
   p.float64 ? Passes<double>(p, instructions, threads, arena).Run(team)
             : Passes<float>(p, instructions, threads, arena).Run(team);
   team.Report();

@@ -1,5 +1,5 @@
-// A convolution whose offsets are all zero needs no coordinates and no interpolation: its products read the pixels
-// where they lie. This file finds the pixel under each tap of a moving window.
+// The pixel under each tap of a moving window whose offsets are all zero. Such a convolution needs no coordinates and
+// no interpolation: its products read the pixels where they lie.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 #include "cpu/runtime/arena.h"
 #include "cpu/simd/routines.h"
 
-namespace jax_deform::cpu::plain {
+namespace jax_deform::cpu {
 
 // At each of `count` places, tap k reads pixel start + place * stride + k * step of `size`.
 struct Axis {
@@ -71,10 +71,6 @@ struct Window {
   }
 };
 
-struct Range {
-  int first, count;
-};
-
 // Whether an operand can be read and written where it lies.
 template <class T>
 bool Holds(const Operand& operand) {
@@ -95,9 +91,7 @@ class WindowReader {
         zeros_(arena.Take<T>(channels)),
         table_(arena.Take<const void*>(int64_t{rows} * taps)),
         widened_table_(arena.Take<const void*>(Holds<T>(source) ? 0 : int64_t{rows} * taps)),
-        widened_(arena.Take<T>(Holds<T>(source) ? 0 : int64_t{rows} * taps * channels)) {
-    if (zeros_) std::fill_n(zeros_, channels, T{0});
-  }
+        widened_(arena.Take<T>(Holds<T>(source) ? 0 : int64_t{rows} * taps * channels)) {}
 
   static int64_t BytesPerRow(const Operand& source, int64_t taps, int channels) {
     return taps * (Holds<T>(source) ? sizeof(void*) : 2 * sizeof(void*) + channels * sizeof(T));
@@ -109,6 +103,7 @@ class WindowReader {
                bool as_stored = false) const {
     const Axis &outer = window.axes[0], &middle = window.axes[1], &inner = window.axes[2];
     const int64_t pixel_bytes = int64_t{pixel_size_} * SizeOf(source_.dtype);
+    std::fill_n(zeros_, channels.count, T{0});
     int first_tap[kMaxRank];
     window.UnravelTap(taps.first, first_tap);
     window.ForEachLine(begin, rows, [&](const Line& line) {
@@ -180,4 +175,4 @@ class WindowReader {
   T* const widened_;
 };
 
-}  // namespace jax_deform::cpu::plain
+}  // namespace jax_deform::cpu

@@ -1,0 +1,176 @@
+"""A layer's predictor runs by Winograd's algorithm: nearly exact, and with no pixel reaching beyond its windows."""
+
+import itertools
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from support.checks import assert_equal, cpu_only, quick_jit
+from support.cpu_passes import observed
+
+import jax_deform.haiku
+import jax_deform.linen
+import jax_deform.nnx
+from jax_deform._ops.conv import convolve
+
+pytestmark = cpu_only("only the CPU kernels have Winograd's algorithm")
+
+
+def _predict(x, kernel, padding="SAME"):
+    rank = kernel.ndim - 2
+    offset = jnp.zeros((1,) * x.ndim + (kernel[..., 0, 0].size, rank), jnp.float32)
+    options = {"precision": None, "implementation": None, "reproducible": False, "predictor": True}
+    return convolve(x, offset, kernel, None, None, (1, padding), 1, **options)
+
+
+def _passes(x, kernel, cotangent, padding="SAME", threads=1):
+    def both(x, kernel, cotangent):
+        y, pullback = jax.vjp(lambda x, kernel: _predict(x, kernel, padding), x, kernel)
+        return y, *pullback(cotangent)
+
+    with observed(threads) as ran:
+        results = jax.device_get(quick_jit(both)(x, kernel, cotangent))
+    return results, ran
+
+
+@np.errstate(invalid="ignore")
+def _exact(x, kernel, cotangent, padding=None):
+    """The result and both gradients, tap by tap in float64."""
+    x, kernel, cotangent = (np.asarray(a, np.float64) for a in (x, kernel, cotangent))
+    padding = padding or [(n // 2, n // 2) for n in kernel.shape[:-2]]
+    room = 4  # So that negative padding is a slice too.
+    padded = np.pad(x, [(0, 0), *[(room, room)] * len(padding), (0, 0)])
+    y, dpadded, dkernel = np.zeros_like(cotangent), np.zeros_like(padded), np.zeros_like(kernel)
+    for tap in np.ndindex(kernel.shape[:-2]):
+        starts = (room - low + k for k, (low, _) in zip(tap, padding, strict=True))
+        window = (slice(None), *(slice(s, s + n) for s, n in zip(starts, y.shape[1:-1], strict=True)))
+        y += padded[window] @ kernel[tap]
+        dpadded[window] += cotangent @ kernel[tap].T
+        dkernel[tap] = padded[window].reshape(-1, x.shape[-1]).T @ cotangent.reshape(-1, y.shape[-1])
+    return y, dpadded[(slice(None), *[slice(room, -room)] * len(padding))], dkernel
+
+
+def _arrays(shape, outputs, window=None, padding="SAME"):
+    """Features after a ReLU, and a kernel that makes offsets of a few pixels."""
+    rng, window = np.random.default_rng(0), window or (3,) * (len(shape) - 2)
+    x = np.maximum(rng.standard_normal(shape, np.float32), 0)
+    kernel = rng.standard_normal((*window, shape[-1], outputs), np.float32)
+    kernel *= 3 / np.sqrt(kernel[..., 0].size)
+    y = jax.eval_shape(lambda: _predict(x, kernel, padding))
+    return x, kernel, rng.standard_normal(y.shape, np.float32)
+
+
+def _relative_error(actual, expected):
+    return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "window", "padding"),
+    [
+        pytest.param((3, 31, 33, 40), 27, None, None, marks=pytest.mark.subset, id="odd_sizes"),
+        pytest.param((1, 24, 23, 300), 18, None, None, id="many_inputs"),
+        pytest.param((2, 20, 28, 33), 216, None, None, id="many_outputs"),
+        pytest.param((2, 30, 26, 48), 27, None, ((0, 3), (2, -1)), id="uneven_padding"),
+        pytest.param((1, 5, 16, 15, 24), 108, None, None, marks=pytest.mark.subset, id="volume"),
+        pytest.param((2, 3, 20, 20, 32), 36, (1, 3, 3), None, id="flat_window"),
+    ],
+)
+def test_result_and_gradients(shape, outputs, window, padding):
+    arrays = _arrays(shape, outputs, window, padding or "SAME")
+    results, ran = _passes(*arrays, padding or "SAME")
+    assert ran == ["winograd"] * 3
+    assert max(map(_relative_error, results, _exact(*arrays, padding))) < 1e-5
+    assert_equal(_passes(*arrays, padding or "SAME", threads=7)[0], results)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_is_rounded_once(dtype):
+    arrays = [a.astype(jnp.dtype(dtype)) for a in _arrays((1, 40, 40, 128), 64)]
+    results, ran = _passes(*arrays)
+    assert ran == ["winograd"] * 3
+    assert max(map(_relative_error, results, _exact(*arrays))) < jnp.finfo(dtype).eps / 2
+
+
+@pytest.mark.parametrize("channels", [32, 95, 512])
+@pytest.mark.parametrize("pattern", ["one_channel", "all_channels", "cancelling"])
+@pytest.mark.parametrize("equal_weights", [False, True])
+def test_no_pixel_moves_an_offset_beyond_its_windows(equal_weights, pattern, channels):
+    """Each image has one such pixel, of every size and in every place of a tile. The weights add its errors up."""
+    x, kernel, _ = _arrays((1, 24, 24, channels), 32)
+    kernel = np.full_like(kernel, 0.02) if equal_weights else np.abs(kernel)
+    signs = {
+        "one_channel": np.arange(channels) == 5,
+        "all_channels": 1,
+        "cancelling": np.sign(np.arange(channels) - channels / 2),
+    }
+    sizes = [*np.geomspace(10, 1e7, 60), 1e19, 1e30, 3e38, np.inf, np.nan]
+    images, outside = np.repeat(x / 8, len(sizes), 0), np.ones((len(sizes), 24, 24), bool)
+    for image, far, size, (i, j) in zip(images, outside, sizes, itertools.cycle(np.ndindex(4, 4))):
+        image[8 + i, 8 + j] = np.where(signs[pattern], size, 0) * np.where(signs[pattern] == 0, 1, signs[pattern])
+        far[7 + i : 10 + i, 7 + j : 10 + j] = False
+    with observed() as ran:
+        y = np.asarray(quick_jit(_predict)(images, kernel))
+    assert ran == ["winograd"]
+    expected = _exact(x / 8, kernel, y[:1])[0]
+    assert np.abs(y - expected)[outside].max() < 0.01
+    assert np.isnan(y[-1][~outside[-1]]).all()
+
+
+def test_an_image_keeps_its_bits_beside_a_nan():
+    x, kernel, _ = _arrays((3, 24, 26, 32), 27)
+    x[1, 3, 4] = np.nan
+    assert_equal(quick_jit(_predict)(x, kernel)[2], quick_jit(_predict)(x[2:], kernel)[0])
+
+
+def test_a_large_cotangent_stays_fast_and_a_nan_stays_in_its_windows():
+    x, kernel, cotangent = _arrays((1, 24, 24, 32), 27)
+    assert _passes(x, kernel, 1e9 * cotangent)[1] == ["winograd"] * 3
+    cotangent[0, 9, 9, 2] = x[0, 0, 0, 1] = np.nan
+    for found, expected in zip(_passes(x, kernel, cotangent)[0], _exact(x, kernel, cotangent), strict=True):
+        assert_equal(np.isnan(found), np.isnan(expected))
+
+
+def test_a_kernel_for_each_image():
+    x, kernel, cotangent = _arrays((2, 24, 24, 32), 27)
+    x[:, 5, 5, 0], kernels = 1e6, np.stack([kernel, -kernel[::-1]])
+    y = quick_jit(jax.vmap(_predict))(x[:, None], kernels)
+    for i in range(2):
+        assert _relative_error(y[i], _exact(x[i : i + 1], kernels[i], cotangent[:1])[0]) < 1e-5
+
+
+def _call_layer(framework, x, **options):
+    key = jax.random.key(0)
+    if framework == "nnx":
+        return jax_deform.nnx.DeformConv2D(32, 8, 3, **options, rngs=nnx.Rngs(key))(x)
+    if framework == "linen":
+        return jax_deform.linen.DeformConv2D(8, 3, **options).init_with_output(key, x)[0]
+    model = hk.transform(lambda: jax_deform.haiku.DeformConv2D(8, 3, **options)(x))
+    return model.apply(model.init(key), None)
+
+
+@pytest.mark.parametrize(
+    ("framework", "options", "expected"),
+    [
+        ("nnx", {}, "winograd"),
+        ("linen", {"padding": "REFLECT"}, "winograd"),
+        ("haiku", {}, "winograd"),
+        ("nnx", {"precision": "highest"}, "plain"),
+        ("nnx", {"kernel_dilation": 2}, "plain"),
+        ("haiku", {"padding": [hk.pad.causal, hk.pad.same]}, "plain"),
+    ],
+)
+def test_which_layers_take_it(framework, options, expected):
+    x, *_ = _arrays((1, 24, 24, 32), 27)
+    with observed() as ran:
+        jax.block_until_ready(quick_jit(lambda x: _call_layer(framework, x, **options))(x))
+    assert ran[0] == expected
+
+
+def test_a_fresh_layer_is_the_plain_convolution():
+    x, *_ = _arrays((1, 24, 24, 32), 27)
+    x[0, 4, 4] = 1e30
+    layer = jax_deform.nnx.DeformConv2D(32, 8, 3, use_bias=False, rngs=nnx.Rngs(0))
+    assert_equal(layer(x), jax_deform.deform_conv(x, np.zeros((1, 1, 1, 1, 9, 2)), layer.kernel[...]))
