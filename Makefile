@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SOURCES := pyproject.toml $(shell find csrc jax_deform -type f ! -name '*.pyc' ! -name '*.so')
 WITHOUT_A_GPU := JAX_PLATFORMS=cpu PYTHONPATH=$(abspath $(VENV)/gpu-compiler)
 
-.PHONY: demo test examples oracles lint docs benchmark gpu-compile gpu-table gpu-wheel gpu-check
+.PHONY: demo test examples oracles lint docs benchmark many-cores gpu-compile gpu-table gpu-wheel gpu-check
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-examples
@@ -29,8 +29,11 @@ lint: $(VENV)/extra-test $(VENV)/extra-tools
 docs: $(VENV)/extra-docs
 	$(BIN)/mkdocs build --strict $(ARGS)
 
-benchmark: $(VENV)/extra-examples $(VENV)/extra-peers
+benchmark: $(VENV)/extra-benchmark
 	$(BIN)/python -m benchmarks --output docs/benchmarks $(ARGS)
+
+many-cores: $(VENV)/extra-examples
+	$(BIN)/python -m benchmarks.many_cores --output docs/benchmarks $(ARGS)
 
 gpu-compile: $(VENV)/extra-test $(VENV)/gpu-compiler
 	$(WITHOUT_A_GPU) $(BIN)/pytest -q -n auto -m gpu_compiler tests/gpu_compiler $(ARGS)

@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array, lax
 
 import jax_deform
+from jax_deform._ops.conv import convolve
 from jax_deform.nnx import DeformConv2D
 
 
@@ -56,6 +57,12 @@ class Conv(Case):
         return lax.conv_general_dilated(
             x, kernel, (1,) * len(axes), "SAME", dimension_numbers=layout, feature_group_count=self.feature_groups
         )
+
+    def as_predictor(self, x: Array, kernel: Array) -> Array:
+        """The plain convolution as a layer runs its predictor."""
+        offset = np.zeros((1,) * x.ndim + (self.size ** len(self.shape), len(self.shape)), np.float32)
+        options = {"precision": None, "implementation": "native", "reproducible": False, "predictor": True}
+        return convolve(x, offset, kernel, None, None, (1, "SAME"), 1, **options)
 
     @property
     def predictor(self) -> Self:

@@ -57,6 +57,30 @@ def _beside_grid_sample(shape: tuple[int, ...], channels: int, operator: str, me
     return from_jax(function, inputs, cotangent, "float32"), torch_peers.resampling(x, positions, cotangent, method)
 
 
+def _beside_map_coordinates(images: int, shape: tuple[int, ...], side: int | None = None) -> _Pair:
+    """One channel, read near every pixel, or in each image on a square of `side` points. Each has its own layout."""
+    x, rank = _normal(images, *shape), len(shape)
+    if side is None:
+        moves = 2 * _normal(images, *shape, rank)
+    else:
+        moves = (
+            np.random.default_rng(0).random((images, *[1] * rank, rank), np.float32) * np.array(shape, np.float32)
+            - side // 2
+        )
+    positions = np.moveaxis(np.indices((side,) * rank if side else shape, np.float32), 0, -1) + moves
+    cotangent = _normal(*positions.shape[:-1])
+    ours = from_jax(jax_deform.resample, [x[..., None], positions], cotangent[..., None], "float32")
+    mapped = jax.vmap(lambda x, *axes: jax.scipy.ndimage.map_coordinates(x, axes, order=1))
+    theirs = from_jax(mapped, [x, *np.moveaxis(positions, -1, 0)], cotangent, "float32")
+
+    def results() -> list[np.ndarray]:
+        assert theirs.results
+        y, dx, *daxes = theirs.results()
+        return [y[..., None], dx[..., None], np.stack(daxes, -1)]
+
+    return ours, dataclasses.replace(theirs, results=results)
+
+
 def _long_image() -> _Pair:
     def along(*shape: int) -> Contender:
         window = tuple(3 if size > 1 else 1 for size in shape)
@@ -154,6 +178,11 @@ def _samplings(operator: str, shape: tuple[int, ...], *widths: int, method: str 
     ]
 
 
+def _one_channel(name: str, subject: str, images: int, shape: tuple[int, ...], side: int | None = None) -> Comparison:
+    contenders = partial(_beside_map_coordinates, images, shape, side)
+    return Comparison(f"resample-{name}", f"`resample`, {subject}", "`map_coordinates`", contenders)
+
+
 COMPARISONS: tuple[Comparison, ...] = (
     Comparison(
         "few-outputs", "128×128, 64→8 channels", "64→9", lambda: (_conv((128, 128), 64, 8), _conv((128, 128), 64, 9))
@@ -173,6 +202,9 @@ COMPARISONS: tuple[Comparison, ...] = (
     *_samplings("warp", (512, 512), 1, 2, 3, 64),
     *_samplings("warp", (64, 64, 64), 1, 2, 3, 64),
     *_samplings("resample", (512, 512), 3, method="cubic"),
+    _one_channel("2d", "512×512×1", 1, (512, 512)),
+    _one_channel("3d", "64×64×64×1", 1, (64, 64, 64)),
+    _one_channel("sparse", "9×9 points in 2,852 images of 46×62×1", 2852, (46, 62), side=9),
     Comparison("psroi-21", "PS-RoI pooling, 21 classes, 300 boxes", "`ps_roi_align`", partial(_psroi_pooling, 21, 300)),
     Comparison(
         "psroi-81", "PS-RoI pooling, 81 classes, 2,000 boxes", "`ps_roi_align`", partial(_psroi_pooling, 81, 2000)

@@ -32,7 +32,8 @@ def from_jax(
         return y, *pullback(cotangent)
 
     dy, *arrays = (jnp.asarray(array, dtype) for array in (cotangent, *inputs))
-    forward, both = jax.jit(function), jax.jit(with_gradients).lower(dy, *arrays).compile()
+    forward = jax.jit(function).lower(*arrays).compile()
+    both = jax.jit(with_gradients).lower(dy, *arrays).compile()
     memory: Any = both.memory_analysis()
     return Contender(
         forward=lambda: forward(*arrays),

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_deform
-from benchmarks import onnx_peer, torch_peers
+from benchmarks import torch_peers
 from benchmarks.cases import LAYERS, Aggregation, Attention, Case, Conv, Panorama
 from benchmarks.comparisons import Comparison
 from benchmarks.contender import Contender, from_jax, from_layer
@@ -21,6 +21,7 @@ from benchmarks.device_time import device_seconds
 OURS, XLA, PLAIN, ONNX = "jax_deform", '"xla"', "lax.conv", "onnxruntime"
 TORCHVISION, GRID_SAMPLE, DEFORM_CONV = "torchvision", "grid_sample", "deform_conv"
 LAYER, ONEDNN, ONEDNN_LAYER, BFLOAT16 = "whole layer", "oneDNN", "oneDNN twice", "bfloat16"
+PREDICTOR, ONEDNN_PREDICTOR, NCNN = "predictor", "oneDNN's", "ncnn"
 MARK = "the mark"
 TENFOLD, ZERO, WIDE, COLLAPSED, REPRODUCIBLE = "10× batch", "offsets 0", "offsets 8·normal", "collapsed", "reproducible"
 
@@ -33,6 +34,14 @@ class Figures:
     forward_ms: float | None
     both_ms: float | None
     temporary_mb: float | None
+
+
+def _predictors(case: Conv, batch: int) -> tuple[Contender, Contender]:
+    """A layer's predictor alone, and oneDNN's convolution of the same shape."""
+    inputs = case.inputs(batch)
+    cotangent = np.random.default_rng(1).standard_normal((batch, *case.shape, case.features), np.float32)
+    ours = from_jax(case.as_predictor, [inputs[0], 2 * inputs[3]], cotangent, "float32", comparable=False)
+    return ours, torch_peers.onednn(case, inputs, cotangent, "float32", whole_layer=False)
 
 
 def _contenders(case: Case, batch: int, dtype: str) -> dict[str, Contender]:
@@ -54,6 +63,8 @@ def _contenders(case: Case, batch: int, dtype: str) -> dict[str, Contender]:
         if on_cpu and dtype == "float32":
             found[ONEDNN] = torch_peers.onednn(case, inputs, cotangent, dtype, whole_layer=False)
             found[ONEDNN_LAYER] = torch_peers.onednn(case, inputs, cotangent, dtype, whole_layer=True)
+            if case.size == 3:
+                found[PREDICTOR], found[ONEDNN_PREDICTOR] = _predictors(case.predictor, batch)
         found[LAYER] = from_layer(case.layer(), inputs[0], cotangent, dtype)
         if dtype == "float32":
             found[BFLOAT16] = from_jax(case, inputs, cotangent, "bfloat16", comparable=False)
@@ -63,7 +74,11 @@ def _contenders(case: Case, batch: int, dtype: str) -> dict[str, Contender]:
         found[TENFOLD] = variant(case.inputs(10 * batch))
         found[PLAIN] = from_jax(case.plain, [inputs[0], inputs[3]], cotangent, dtype, comparable=False)
         if on_cpu and dtype == "float32":
+            from benchmarks import ncnn_peer, onnx_peer  # A machine that times its GPU needs neither.
+
             found[ONNX] = onnx_peer.deform_conv(case, inputs)
+            if ncnn_peer.supports(case):
+                found[NCNN] = ncnn_peer.deform_conv(case, inputs)
         found[TORCHVISION] = torch_peers.deform_conv2d(case, inputs, cotangent, dtype)
     elif isinstance(case, Aggregation):
         found[GRID_SAMPLE] = torch_peers.aggregation(case, inputs, cotangent, dtype)

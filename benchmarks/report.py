@@ -1,15 +1,11 @@
 """Writes the measurements as Markdown tables and a chart."""
 
 import importlib.metadata
-import os
-import platform
-import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -22,11 +18,14 @@ from benchmarks.measure import (
     GRID_SAMPLE,
     LAYER,
     MARK,
+    NCNN,
     ONEDNN,
     ONEDNN_LAYER,
+    ONEDNN_PREDICTOR,
     ONNX,
     OURS,
     PLAIN,
+    PREDICTOR,
     REPRODUCIBLE,
     TENFOLD,
     TORCHVISION,
@@ -35,25 +34,12 @@ from benchmarks.measure import (
     ZERO,
     Figures,
 )
-from jax_deform._backends import cpu
+from benchmarks.tables import hardware, table
 
 Results = Mapping[Any, dict[str, Figures]]  # By case or comparison.
-PEERS = (OURS, ONEDNN, PLAIN, ONNX, XLA, TORCHVISION, GRID_SAMPLE, DEFORM_CONV)
+PEERS = (OURS, ONEDNN, PLAIN, NCNN, ONNX, XLA, TORCHVISION, GRID_SAMPLE, DEFORM_CONV)
 VARIANTS = (BFLOAT16, TENFOLD, ZERO, WIDE, COLLAPSED, REPRODUCIBLE)
 PASSES = {"forward_ms": "Forward", "both_ms": "Forward+backward"}
-
-
-def _hardware() -> str:
-    if jax.default_backend() == "gpu":
-        return jax.devices()[0].device_kind
-    info = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
-    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", info, re.MULTILINE))
-    name = "{model name} (family {cpu family}, model {model})".format(**fields) if fields else platform.machine()
-    return f"{os.cpu_count()} cores of {name}, with the {cpu.extension.instruction_set} kernels"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] + ["---:"] * (len(header) - 1), *rows))
 
 
 def _by_contender(results: Results, names: Sequence[str], fields: Sequence[str], relative: bool = False) -> str:
@@ -66,7 +52,7 @@ def _by_contender(results: Results, names: Sequence[str], fields: Sequence[str],
     if relative:
         means = ([statistics.geometric_mean(_ratios(results, name, field)) for field in fields] for name in names)
         rows.append(["geometric mean", *(" / ".join(f"{mean:.2f}" for mean in pair) for pair in means)])
-    return _table(["", *names], rows)
+    return table(["", *names], rows)
 
 
 def _ungrouped(case: Case) -> bool:
@@ -90,7 +76,7 @@ def _speedups(results: Results) -> str:
             if ratios := _ratios(results, name, field):
                 figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
                 rows.append([f"{title}, {name}", str(len(ratios)), *(f"{value:.2f}" for value in figures)])
-    return _table(["Its time over ours", "Layers", "Geometric mean", "Lowest", "Highest"], rows)
+    return table(["Its time over ours", "Layers", "Geometric mean", "Lowest", "Highest"], rows)
 
 
 def _quotients(row: dict[str, Figures], name: str, mark: str) -> list[float]:
@@ -103,11 +89,18 @@ def _joined(values: Iterable[float | None], digits: int) -> str:
 
 
 def _over_onednn(results: Results) -> str:
-    pairs = (OURS, ONEDNN), (LAYER, ONEDNN_LAYER)
-    ratios = {case.name: [_quotients(row, *pair) for pair in pairs] for case, row in results.items()}
-    ratios["geometric mean"] = np.exp(np.log(list(ratios.values())).mean(0)).tolist()
+    pairs = (OURS, ONEDNN), (LAYER, ONEDNN_LAYER), (PREDICTOR, ONEDNN_PREDICTOR)
+    ratios = {
+        case.name: [_quotients(row, *pair) if pair[0] in row else [] for pair in pairs] for case, row in results.items()
+    }
+    ratios["geometric mean"] = [_geometric_means(column) for column in zip(*ratios.values(), strict=True)]
     rows = [[name, *(_joined(pair, 2) for pair in row)] for name, row in ratios.items()]
-    return _table(["", "The operator over one", "The whole layer over two"], rows)
+    return table(["", "The operator over one", "The whole layer over two", "A 3×3 predictor over one"], rows)
+
+
+def _geometric_means(rows: Iterable[list[float]]) -> list[float]:
+    """Of each column, over the rows that are not empty."""
+    return [statistics.geometric_mean(column) for column in zip(*filter(None, rows), strict=True)]
 
 
 def _comparisons(results: Results) -> str:
@@ -122,21 +115,24 @@ def _comparisons(results: Results) -> str:
         for case, row in results.items()
         if isinstance(case, Comparison)
     ]
-    return _table(["", "Beside", "Its time", "The other's", "Ratio", "Temporary MB"], rows)
+    return table(["", "Beside", "Its time", "The other's", "Ratio", "Temporary MB"], rows)
 
 
 def markdown(results: Results, dtype: str, rounds: int) -> str:
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", TORCHVISION, ONNX))
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", TORCHVISION, ONNX, NCNN))
     parts = [
         "# Benchmark results",
-        f"Written by `python -m benchmarks`: {dtype}, the median of {rounds} rounds, on {_hardware()}; {versions}.",
+        f"Written by `python -m benchmarks`: {dtype}, the median of {rounds} rounds, on {hardware()}; {versions}.",
     ]
     times = "Milliseconds, forward / forward+backward"
     memory = "Temporary megabytes of forward+backward"
     if layers := {case: row for case, row in results.items() if case in LAYERS}:
         parts += ["## Convolution layers", _speedups(layers), f"The {PLAIN} rows leave out the grouped layer."]
         parts += [f"{times}:", _by_contender(layers, PEERS, list(PASSES))]
-        parts += ["With the predictor:", _by_contender(layers, [LAYER, ONEDNN_LAYER], list(PASSES))]
+        parts += [
+            "With the predictor, and the predictor alone:",
+            _by_contender(layers, [LAYER, ONEDNN_LAYER, PREDICTOR, ONEDNN_PREDICTOR], list(PASSES)),
+        ]
         if all(ONEDNN in row for row in layers.values()):
             parts += ["Our time over oneDNN's plain convolutions, forward / forward+backward:", _over_onednn(layers)]
         parts += [f"{memory}:", _by_contender(layers, [OURS, TENFOLD, LAYER, *PEERS[1:]], ["temporary_mb"])]
@@ -160,10 +156,10 @@ def chart(results: Results, path: Path) -> None:
     names = [name for name in PEERS if name in next(iter(layers.values()))]
     for ax, (field, title) in zip(figure.subplots(1, 2, sharey=True), PASSES.items(), strict=True):
         for i, name in enumerate(names):
-            times = [getattr(row[name], field) or np.nan for row in layers.values()]
-            ax.barh(np.arange(len(layers)) + (i - (len(names) - 1) / 2) * 0.14, times, 0.14, label=name)
+            times = [(name in row and getattr(row[name], field)) or np.nan for row in layers.values()]
+            ax.barh(np.arange(len(layers)) + (i - (len(names) - 1) / 2) * 0.12, times, 0.12, label=name)
         ax.set(title=title, xscale="log", xlabel="milliseconds (shorter is faster)", ylim=(len(layers) - 0.5, -0.5))
         ax.set_yticks(range(len(layers)), list(layers))
     figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=len(names))
-    figure.suptitle(_hardware())
+    figure.suptitle(hardware())
     figure.savefig(path, dpi=90)
