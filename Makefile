@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SOURCES := pyproject.toml $(shell find csrc jax_deform -type f ! -name '*.pyc' ! -name '*.so')
 WITHOUT_A_GPU := JAX_PLATFORMS=cpu PYTHONPATH=$(abspath $(VENV)/gpu-compiler)
 
-.PHONY: demo test examples oracles lint docs benchmark many-cores gpu-compile gpu-table gpu-wheel gpu-check
+.PHONY: demo test examples oracles lint docs benchmark many-cores gpu-compile gpu-table gpu-wheel gpu-rebuild gpu-check
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-examples
@@ -44,8 +44,11 @@ gpu-table: $(VENV)/extra-test $(VENV)/gpu-compiler
 gpu-wheel:
 	scripts/gpu-wheel.sh $(ARGS)
 
+gpu-rebuild:
+	scripts/gpu-wheel.sh here
+
 gpu-check:
-	scripts/gpu-check.sh all
+	scripts/gpu-check.sh
 
 gpu-check-%:
 	scripts/gpu-check.sh $*

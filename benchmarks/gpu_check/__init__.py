@@ -1,0 +1,1 @@
+"""The stages of scripts/gpu-check.sh, which docs/cuda.md describes."""
