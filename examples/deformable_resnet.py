@@ -60,8 +60,7 @@ class ResNet18(nnx.Module):
 
     def __call__(self, images: jax.Array) -> jax.Array:
         x = nnx.relu(self.bn1(self.conv1(images)))
-        # Padded by hand, because jax2onnx drops max_pool's explicit padding. After a ReLU, zeros change no maximum.
-        x = nnx.max_pool(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), window_shape=(3, 3), strides=(2, 2))
+        x = nnx.max_pool(x, window_shape=(3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
         for block in (*self.layer1, *self.layer2, *self.layer3, *self.layer4):
             x = block(x)
         return self.fc(x.mean((1, 2)))

@@ -5,7 +5,7 @@ one example, where `out` is `geometry.output_shape`. Each axis of `out` may be 1
 """
 
 import dataclasses
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,10 @@ from jax_deform._core.geometry import Geometry
 from jax_deform._core.regions import Pooling, PoolOperands
 
 T_co = TypeVar("T_co", covariant=True)
+
+# For exporters, since back ends never round a position. "any" position may be rounded a little, an "exact" one may not,
+# and a "whole" one is an integer that must read its one pixel.
+Placement = Literal["any", "exact", "whole"]
 
 
 class GatherOperands(NamedTuple):
@@ -75,6 +79,7 @@ class Call:
     pooling: Pooling | None = None
     # Whether the result is a layer's offsets, so that a back end may trade their last digits for speed.
     predictor: bool = False
+    placement: Placement = "any"
 
     def with_geometry(self, **changes: Any) -> Self:
         return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, **changes))

@@ -46,12 +46,12 @@ def _positions(geometry: Geometry, locations: Array, method: AttentionMethod) ->
     shares = zip(geometry.levels, geometry.level_taps, strict=True)
     sizes = jnp.concatenate([jnp.full((n, len(level)), jnp.array(level, locations.dtype)) for level, n in shares])
     sizes, locations = jnp.expand_dims(sizes, range(locations.ndim - 2)), locations[..., ::-1]
-    finite = jnp.isfinite(locations)
+    finite, number = jnp.isfinite(locations), locations.dtype.type
     if method == "discrete":
-        pixels = jnp.clip(jnp.trunc(lax.stop_gradient(locations) * sizes + 0.5), 0, sizes - 1)
-        return jnp.where(finite, pixels, jnp.nan)
+        pixels = jnp.clip(jnp.trunc(lax.stop_gradient(locations) * sizes + 0.5), number(0), sizes - 1)
+        return jnp.where(finite, pixels, number(jnp.nan))
     # Far outside, every location reads zeros; moving it nearer keeps a huge one from overflowing when it is scaled.
-    return jnp.where(finite & (jnp.abs(locations) > 4), 4, locations) * sizes - 0.5
+    return jnp.where(finite & (jnp.abs(locations) > 4), number(4), locations) * sizes - 0.5
 
 
 @one_program(arrays=("value", "locations", "weights"))
@@ -121,4 +121,5 @@ def multi_scale_deform_attention(
         batch.reshape(weights, weights.shape[batch.rank], heads, geometry.taps),
         implementation=implementation,
         reproducible=reproducible,
+        placement="whole" if method == "discrete" else "any",
     )

@@ -25,14 +25,15 @@ def _read(batch: Batch, geometry: Geometry, options: dict[str, Any], depth: Arra
     # `gather` sums over taps and gives groups their own channels, so here both are batch axes.
     image = batch.reshape(depth, 1, 1, geometry.input_pixels, 1)
     operands = GatherOperands(image, jnp.moveaxis(shift, (-3, -2), (-5, -4))[..., None, None, :])
-    return jnp.moveaxis(gather(first_tap, operands, **options)[..., 0], (-4, -3), (-2, -1))
+    # Beside a step in depth of thousands, the least error in a position would change the fading.
+    return jnp.moveaxis(gather(first_tap, operands, placement="exact", **options)[..., 0], (-4, -3), (-2, -1))
 
 
 def _similarity(rate: Array, tap_depth: Array, centre_depth: Array, compared: Array | bool) -> Array:
     difference = tap_depth - centre_depth
     # Interpolating between equal depths may round by this much, and must give no difference.
     flat = jnp.abs(difference) < 4 * jnp.finfo(difference.dtype).eps * jnp.abs(centre_depth)
-    difference = jnp.where(compared & ~flat, difference, 0)
+    difference = jnp.where(compared & ~flat, difference, difference.dtype.type(0))
     # Unlike jnp.abs this has slope 0 at 0, so a flat depth map gets no gradient.
     return jnp.exp(-rate * difference * jnp.sign(difference))
 

@@ -35,6 +35,11 @@ def _nearest(coordinates: Array) -> Array:
     return lax.round(lax.stop_gradient(coordinates), lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
+def _gather_options(method: str, implementation: str | None, reproducible: bool) -> dict[str, Any]:
+    placement = "whole" if method == "nearest" else "any"
+    return {"implementation": implementation, "reproducible": reproducible, "placement": placement}
+
+
 def _read(sample: Callable[[Array], Array], x: Array, method: str) -> Array:
     """`sample`, which takes only floats, applied to an image of any dtype."""
     if method == "nearest" and not jnp.issubdtype(x.dtype, jnp.floating):
@@ -87,9 +92,10 @@ def resample(
     positions = _nearest(positions) if kind == "nearest" else positions
     geometry = dataclasses.replace(geometry, cubic=kind == "cubic")
     points = batch.reshape(positions, geometry.output_pixels, 1, 1, rank)
+    options = _gather_options(kind, implementation, reproducible)
 
     def sample(x: Array) -> Array:
-        return sum_points(batch, geometry, x, points, None, implementation=implementation, reproducible=reproducible)
+        return sum_points(batch, geometry, x, points, None, **options)
 
     y = _read(sample, batch.array, kind)
     return batch.reshape(y, *output_shape, batch.example_shape[-1])
@@ -100,7 +106,7 @@ def _to_nearest_pixel(batch: Batch, geometry: Geometry, flow: Array) -> Array:
     flow = lax.stop_gradient(flow.astype(accumulation_dtype(flow)))
     rounded = _nearest(flow)
     pixels = tap_positions(geometry, jnp.zeros((1,) * (geometry.rank + 2) + (geometry.rank,), jnp.int32))
-    odd = batch.shared(pixels[..., 0, 0, :] % 2 == 1)
+    odd = batch.shared((pixels[..., 0, 0, :] & 1) == 1)
     return jnp.where(odd & (jnp.abs(flow - rounded) == 0.5), 2 * flow - rounded, rounded)
 
 
@@ -151,6 +157,6 @@ def warp(
 
     def sample(x: Array) -> Array:
         operands = GatherOperands(batch.reshape(x, geometry.input_pixels, x.shape[-1]), flow[..., None, None, :])
-        return gather(geometry, operands, implementation=implementation, reproducible=reproducible)
+        return gather(geometry, operands, **_gather_options(kind, implementation, reproducible))
 
     return _read(sample, batch.array, kind)

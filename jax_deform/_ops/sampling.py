@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import IntOrInts
 from jax_deform._core.arrays import Batch, check_divides, promoted, real_array, spatial_axes
-from jax_deform._core.call import GatherOperands
+from jax_deform._core.call import GatherOperands, Placement
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Boundary, Geometry, Padding
 from jax_deform._ops.window import coordinate_count, window_operands
@@ -24,6 +24,7 @@ def sum_points(
     *,
     implementation: str | None,
     reproducible: bool,
+    placement: Placement = "any",
 ) -> Array:
     """`gather` on a `Geometry.points`: positions (*batch, Q, G, P, n) -> (*batch, Q, C)."""
     channels = math.prod(x.shape[batch.rank :]) // geometry.input_pixels
@@ -33,7 +34,7 @@ def sum_points(
         jnp.expand_dims(positions, unit_axes),
         None if weights is None else jnp.expand_dims(weights, unit_axes),
     )
-    y = gather(geometry, operands, implementation=implementation, reproducible=reproducible)
+    y = gather(geometry, operands, implementation=implementation, reproducible=reproducible, placement=placement)
     return batch.reshape(y, geometry.output_pixels, channels)
 
 

@@ -11,7 +11,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax_deform._backends.protocol import Backend
 from jax_deform._core.arguments import Ints, checked_implementation, flag, matmul_precision
 from jax_deform._core.arrays import sum_to
-from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients
+from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients, Placement
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.limits import check_column
 from jax_deform._core.regions import Pooling, PoolOperands
@@ -19,10 +19,17 @@ from jax_deform._primitives import rules
 from jax_deform._primitives.operation import Operation
 
 
-def gather(geometry: Geometry, operands: GatherOperands, *, implementation: str | None, reproducible: bool) -> Array:
+def gather(
+    geometry: Geometry,
+    operands: GatherOperands,
+    *,
+    implementation: str | None,
+    reproducible: bool,
+    placement: Placement = "any",
+) -> Array:
     """Each channel's weighted samples, summed over the taps."""
     check_column(geometry.taps, operands.x.shape[-1])
-    call = Call(geometry, reproducible=flag("reproducible", reproducible))
+    call = Call(geometry, reproducible=flag("reproducible", reproducible), placement=placement)
     return rules.apply(_Gather(call, checked_implementation(implementation)), operands)
 
 

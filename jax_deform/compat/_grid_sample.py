@@ -17,7 +17,7 @@ _FARTHEST = 2.0**60  # Outside any image, yet finite in pixels.
 
 def _reflected(positions: Array, sizes: Array, align_corners: bool) -> Array:
     """Folded into the image before they are read, which decides PyTorch's ties and its slopes at whole pixels."""
-    low, span = (0, jnp.maximum(sizes - 1, 1)) if align_corners else (-0.5, sizes)
+    low, span = (0, jnp.maximum(sizes - 1, sizes.dtype.type(1))) if align_corners else (-0.5, sizes)
     distance = jnp.abs(positions - low)
     phase = jnp.fmod(distance, jnp.zeros_like(distance) + 2 * span)
     return jnp.where(phase > span, 2 * span - phase, phase) + low
@@ -25,7 +25,8 @@ def _reflected(positions: Array, sizes: Array, align_corners: bool) -> Array:
 
 def _clamped(positions: Array, sizes: Array) -> Array:
     """With no slope on the border itself."""
-    return jnp.where((positions > 0) & (positions < sizes - 1), positions, jnp.where(positions > 0, sizes - 1, 0))
+    border = jnp.where(positions > 0, sizes - 1, sizes.dtype.type(0))
+    return jnp.where((positions > 0) & (positions < sizes - 1), positions, border)
 
 
 @one_program(arrays=("input", "grid"))

@@ -5,6 +5,6 @@ from jax_deform._layers.extras import require_framework as _require_framework
 
 _require_framework("jax2onnx", extra="onnx")
 
-from jax_deform.onnx import _plugins, _workarounds  # noqa: F401
+from jax_deform.onnx import _mends, _plugins  # noqa: F401
 
 __all__: list[str] = []

@@ -1,55 +1,207 @@
-"""Adds ONNX nodes to the graph that jax2onnx is building."""
+"""Adds ONNX nodes to the graph that jax2onnx is building, through tensors that read like NumPy's arrays.
 
+Every tensor knows its shape, in which a size may be symbolic. jax2onnx's optimiser guesses the shapes that it is not
+told, and writes an invalid model when it guesses wrong.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from jax2onnx.plugins.plugin_system import PLUGIN_REGISTRY
+
+from jax_deform._core.arguments import Ints, is_static
+from jax_deform.onnx import _sizes
+
+_COMPARISONS = ("Equal", "Greater", "Less")
 
 
 class Graph:
-    def __init__(self, context: Any, dtype: np.dtype) -> None:
-        self._context = context
-        self.dtype = dtype  # Of all the floats that it computes with.
+    def __init__(self, context: Any) -> None:
+        self.context = context  # jax2onnx's, of the model or of the function or loop body that it is converting.
 
-    def node(self, kind: str, *inputs: Any, dtype: Any = None, **attributes: Any) -> ir.Value:
-        """Its result has the dtype of its first input, unless `dtype` is given."""
-        result = ir.Value(name=self._context.fresh_name(f"deform_{kind}_result"))
-        result.dtype = inputs[0].dtype if dtype is None else ir.DataType.from_numpy(np.dtype(dtype))
-        name, converted = self._context.fresh_name(f"deform_{kind}"), ir.convenience.convert_attributes(attributes)
-        self._context.add_node(ir.Node("", kind, inputs, converted, outputs=[result], name=name))
-        return result
+    def node(
+        self, kind: str, *inputs: Tensor | None, shape: Ints, dtype: Any = None, name: str = "", **attributes: Any
+    ) -> Tensor:
+        """The node's one result has the dtype of its first input, unless `dtype` is given."""
+        dtype = np.dtype(next(filter(None, inputs)).dtype if dtype is None else dtype)
+        name = self.context.fresh_name(name or f"deform_{kind}")
+        result = ir.Value(
+            name=f"{name}_result",
+            type=ir.TensorType(ir.DataType.from_numpy(dtype)),
+            shape=ir.Shape([int(size) if is_static(size) else str(size) for size in shape]),
+        )
+        values = [None if tensor is None else tensor.value for tensor in inputs]
+        converted = ir.convenience.convert_attributes(attributes)
+        self.context.add_node(ir.Node("", kind, values, converted, outputs=[result], name=name))
+        return Tensor(self, result, tuple(shape), dtype)
 
-    def read(self, variable: Any) -> ir.Value:
-        return self.cast(self._context.get_value_for_var(variable), self.dtype)
+    def stored_dtype(self, dtype: Any) -> np.dtype:
+        """With `enable_double_precision`, jax2onnx turns every float32 into a float64."""
+        return np.dtype(np.float64 if self.context.enable_double_precision and dtype == np.float32 else dtype)
 
-    def bind(self, variable: Any, value: ir.Value) -> None:
-        value.shape = ir.Shape([size if isinstance(size, int) else str(size) for size in variable.aval.shape])
-        self._context.bind_value_for_var(variable, value)
+    def read(self, variable: Any, dtype: Any = None) -> Tensor:
+        """A variable of the JAX program, in `dtype` or else in its own."""
+        value, aval = self.context.get_value_for_var(variable), variable.aval
+        # Always a cast, because jax2onnx may hold the variable in another dtype. It removes the needless ones.
+        return Tensor(self, value, aval.shape, aval.dtype).converted(self.stored_dtype(dtype or aval.dtype))
 
-    def floats(self, values: Any) -> ir.Value:
-        return self.node("Constant", value=ir.tensor(np.array(values, self.dtype, order="C")), dtype=self.dtype)
+    def bind(self, variable: Any, tensor: Tensor) -> None:
+        """Makes `tensor` the value of a variable of the JAX program, in the variable's shape and dtype."""
+        tensor = tensor.reshape(*variable.aval.shape).astype(self.stored_dtype(variable.aval.dtype))
+        self.context.bind_value_for_var(variable, tensor.value)
 
-    def ints(self, *values: int) -> ir.Value:
-        return self.node("Constant", value=ir.tensor(np.array(values, np.int64)), dtype=np.int64)
+    def inline(self, program: Any, inputs: Sequence[Any], eqn: Any) -> None:
+        """Converts a closed JAX program of the variables `inputs`, in the place of an equation."""
+        PLUGIN_REGISTRY["jit"].lower(self.context, eqn.replace(invars=list(inputs), params={"jaxpr": program}))
 
-    def cast(self, value: ir.Value, dtype: np.dtype) -> ir.Value:
-        return self.node("Cast", value, to=int(ir.DataType.from_numpy(dtype)), dtype=dtype)
+    def constant(self, value: Any, dtype: Any) -> Tensor:
+        """An array, a number or a symbolic size. A tensor stays as it is."""
+        if isinstance(value, Tensor):
+            return value
+        if not is_static(value):
+            return _sizes.evaluate(self, value).astype(dtype)
+        array = np.array(value, dtype, order="C")
+        return self.node("Constant", value=ir.tensor(array), shape=array.shape, dtype=dtype)
 
-    def reshape(self, value: ir.Value, *shape: int) -> ir.Value:
-        return self.node("Reshape", value, self.ints(*shape))
+    def ints(self, *sizes: int) -> Tensor:
+        """A vector of int64, as ONNX takes shapes, axes and paddings."""
+        if is_static(*sizes):
+            return self.constant(sizes, np.int64)
+        return concatenate([self.constant(size, np.int64).reshape(1) for size in sizes], 0)
 
-    def transpose(self, value: ir.Value, *axes: int) -> ir.Value:
-        return self.node("Transpose", value, perm=list(axes))
+    def size_of(self, value: ir.Value, axis: int) -> Tensor:
+        """The length of an axis of any of the graph's values, as an int64 scalar."""
+        unread = Tensor(self, value, (), np.dtype(np.int64))
+        return self.node("Shape", unread, start=axis, end=axis + 1, shape=(1,)).reshape()
 
-    def slice(self, value: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
-        return self.node("Slice", value, self.ints(start), self.ints(stop), self.ints(axis))
+    def arange(self, size: int) -> Tensor:
+        return self.node("Range", *(self.constant(n, np.int64) for n in (0, size, 1)), shape=(size,))
 
-    def with_constant(self, kind: str, value: ir.Value, shape: Sequence[int], constant: Any) -> ir.Value:
-        """Elementwise, on a value of (N, *shape). Without that, jax2onnx would give the result the constant's shape."""
-        value.shape = ir.Shape([None, *shape])
-        return self.node(kind, value, self.floats(constant))
 
-    def after(self, batch: ir.Value, shape: Sequence[int]) -> ir.Value:
-        """The shape (*batch, *shape), whose batch is known only when the graph runs."""
-        return self.node("Concat", batch, self.ints(*shape), axis=0)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tensor:
+    graph: Graph
+    value: ir.Value
+    shape: Ints
+    dtype: np.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def elementwise(self, kind: str, *others: Any, **attributes: Any) -> Tensor:
+        """Numbers among `others` take this tensor's dtype."""
+        inputs = [self, *(self.graph.constant(other, self.dtype) for other in others)]
+        shape = _broadcast_shape(*inputs)
+        return self.graph.node(kind, *inputs, shape=shape, dtype=bool if kind in _COMPARISONS else None, **attributes)
+
+    __add__ = functools.partialmethod(elementwise, "Add")
+    __sub__ = functools.partialmethod(elementwise, "Sub")
+    __mul__ = functools.partialmethod(elementwise, "Mul")
+    __truediv__ = functools.partialmethod(elementwise, "Div")
+    __lt__ = functools.partialmethod(elementwise, "Less")
+    __gt__ = functools.partialmethod(elementwise, "Greater")
+    equals = functools.partialmethod(elementwise, "Equal")
+    floor = functools.partialmethod(elementwise, "Floor")
+    ceil = functools.partialmethod(elementwise, "Ceil")
+    abs = functools.partialmethod(elementwise, "Abs")
+    clip = functools.partialmethod(elementwise, "Clip")  # Between two scalars.
+    mod = functools.partialmethod(elementwise, "Mod")  # Of integers, with the sign of the divisor.
+    fmod = functools.partialmethod(elementwise, "Mod", fmod=1)  # Of floats, exact, with the sign of the dividend.
+
+    def where(self, condition: Tensor, other: Any) -> Tensor:
+        """This tensor where `condition` holds, and `other` elsewhere."""
+        other = self.graph.constant(other, self.dtype)
+        shape = _broadcast_shape(condition, self, other)
+        return self.graph.node("Where", condition, self, other, shape=shape, dtype=self.dtype)
+
+    def converted(self, dtype: Any) -> Tensor:
+        to = int(ir.DataType.from_numpy(np.dtype(dtype)))
+        return self.graph.node("Cast", self, to=to, shape=self.shape, dtype=dtype)
+
+    def astype(self, dtype: Any) -> Tensor:
+        return self if self.dtype == dtype else self.converted(dtype)
+
+    def reshape(self, *shape: int) -> Tensor:
+        if shape == self.shape:
+            return self
+        inferred = [size if is_static(size) else -1 for size in shape]
+        if inferred.count(-1) <= 1 and 0 not in inferred:  # A constant shape is easier for runtimes to optimise.
+            return self.graph.node("Reshape", self, self.graph.ints(*inferred), shape=shape)
+        return self.graph.node("Reshape", self, self.graph.ints(*shape), shape=shape, allowzero=1)
+
+    def broadcast_to(self, *shape: int) -> Tensor:
+        return self if shape == self.shape else self.graph.node("Expand", self, self.graph.ints(*shape), shape=shape)
+
+    def transpose(self, *axes: int) -> Tensor:
+        if list(axes) == sorted(axes):
+            return self
+        return self.graph.node("Transpose", self, perm=list(axes), shape=tuple(self.shape[axis] for axis in axes))
+
+    def moveaxis(self, source: int, destination: int) -> Tensor:
+        axes = list(range(self.ndim))
+        moved = axes.pop(source)
+        axes.insert(destination % self.ndim, moved)
+        return self.transpose(*axes)
+
+    def expand_dims(self, axis: int) -> Tensor:
+        axis %= self.ndim + 1
+        shape = (*self.shape[:axis], 1, *self.shape[axis:])
+        return self.graph.node("Unsqueeze", self, self.graph.ints(axis), shape=shape)
+
+    def _shape_with(self, axis: int, *sizes: int) -> Ints:
+        axis %= self.ndim
+        return (*self.shape[:axis], *sizes, *self.shape[axis + 1 :])
+
+    def slice(self, axis: int, start: int, stop: int) -> Tensor:
+        if stop - start == self.shape[axis]:
+            return self
+        bounds = map(self.graph.ints, (start, stop, axis))
+        return self.graph.node("Slice", self, *bounds, shape=self._shape_with(axis, stop - start))
+
+    def take(self, indices: Tensor | int, axis: int, name: str = "") -> Tensor:
+        indices = self.graph.constant(indices, np.int64)
+        shape = self._shape_with(axis, *indices.shape)
+        return self.graph.node("Gather", self, indices, axis=axis, shape=shape, name=name)
+
+    def pad(self, low: Ints, high: Ints, value: Any = None, mode: str = "constant") -> Tensor:
+        """Pads the last axes, by default with zeros. A negative amount crops."""
+        low, high = ((0,) * (self.ndim - len(amounts)) + tuple(amounts) for amounts in (low, high))
+        if all(amount == 0 for amount in (*low, *high)):
+            return self
+        shape = tuple(map(sum, zip(low, self.shape, high, strict=True)))
+        fill = None if value is None else self.graph.constant(value, self.dtype)
+        return self.graph.node("Pad", self, self.graph.ints(*low, *high), fill, shape=shape, mode=mode)
+
+    def sum(self, axis: int) -> Tensor:
+        if self.shape[axis] == 1:
+            return self.reshape(*self._shape_with(axis))
+        axes = self.graph.ints(axis % self.ndim)
+        return self.graph.node("ReduceSum", self, axes, keepdims=0, shape=self._shape_with(axis))
+
+
+def _broadcast_shape(*tensors: Tensor) -> Ints:
+    """JAX's own also tries to prove each size non-negative, which fails on a product of several strided sizes."""
+    axes = itertools.zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)[::-1]
+
+
+def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    first = tensors[0]
+    if len(tensors) == 1:
+        return first
+    shape = list(first.shape)
+    shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
+    return first.graph.node("Concat", *tensors, axis=axis, shape=tuple(shape))
+
+
+def stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Along a new last axis."""
+    return concatenate([tensor.expand_dims(-1) for tensor in tensors], -1)

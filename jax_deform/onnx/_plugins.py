@@ -1,18 +1,25 @@
 """The jax2onnx plugins for our primitives."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 from jax2onnx.plugins.plugin_system import PrimitiveLeafPlugin, register_primitive
 
+from jax_deform._core import regions
+from jax_deform._core.arguments import is_static
 from jax_deform._core.arrays import accumulation_dtype
-from jax_deform.onnx import _operations, _substitutes
-from jax_deform.onnx._graph import Graph
+from jax_deform._core.call import Call, GatherOperands
+from jax_deform._primitives.operations import gather
+from jax_deform.onnx import _operations, _opsets, _roi_align
+from jax_deform.onnx._graph import Graph, Tensor
+from jax_deform.onnx._lengths import LONGEST_AXIS, guarded, may_be_short
+from jax_deform.onnx._taps import Sampled
 
-_OLDEST_OPSET = 20  # The first whose GridSample has three dimensions.
+_OLDEST_OPSET = 19  # The first with DeformConv.
+_NO_DERIVATIVES = "a derivative of a jax_deform operator cannot be exported to ONNX"
 
 # Part of every jit's key. jax2onnx replaces functions of jax.numpy while it traces, so no trace may cross that line.
 _exporting = jax.make_user_context(False)
@@ -23,15 +30,11 @@ _exporting = jax.make_user_context(False)
 @register_primitive(jaxpr_primitive="jax_deform_backward")
 class _Derivative(PrimitiveLeafPlugin):
     def lower(self, ctx: Any, eqn: Any) -> None:
-        raise NotImplementedError("a derivative of a jax_deform operator cannot be exported to ONNX")
+        raise NotImplementedError(_NO_DERIVATIVES)
 
 
 @register_primitive(jaxpr_primitive="jax_deform_forward")
 class _Forward(PrimitiveLeafPlugin):
-    @classmethod
-    def binding_specs(cls) -> list[Any]:
-        return _substitutes.while_tracing()
-
     @classmethod
     @contextlib.contextmanager
     def plugin_binding(cls) -> Iterator[None]:
@@ -40,61 +43,68 @@ class _Forward(PrimitiveLeafPlugin):
 
     def lower(self, ctx: Any, eqn: Any) -> None:
         of, (result,) = eqn.params["of"], eqn.outvars
-        call, geometry, variables = of.operation.call, of.operation.call.geometry, of.inputs(eqn.invars).operands
-        rank = variables.offset.aval.ndim - geometry.rank - 3
-        _check(of.operation, ctx.opset, [variable.aval.shape[rank:] for variable in eqn.invars])
-        graph = Graph(ctx, accumulation_dtype(result.aval))
-        batch = graph.node(
-            "Max", *(graph.node("Shape", ctx.get_value_for_var(v), end=rank, dtype=np.int64) for v in eqn.invars)
-        )
+        name, call, variables = of.operation.name, of.operation.call, of.inputs(eqn.invars).operands
+        graph = Graph(ctx)
+        _check(name, call, result.aval.shape)
+        _opsets.require(graph, _OLDEST_OPSET, "the model has an operator of jax_deform")
+        batch = call.batch_shape(jax.tree.map(lambda variable: variable.aval, variables))
+        dtype = accumulation_dtype(*(variable.aval for variable in eqn.invars))
 
-        def examples(variable: Any, per_pixel: bool = False) -> Any:
-            """Broadcast, with one batch axis, and with one axis of output pixels if it has those."""
+        def examples(variable: Any, may_be_shared: bool = False) -> Any:
+            """With one batch axis, which stays 1 only if the operand `may_be_shared` by the whole batch, and is."""
             if variable is None:
                 return None
-            full = flat = variable.aval.shape[rank:]
-            if per_pixel:
-                rest = full[geometry.rank :]
-                full, flat = (*geometry.output_shape, *rest), (geometry.output_pixels, *rest)
-            return graph.reshape(graph.node("Expand", graph.read(variable), graph.after(batch, full)), -1, *flat)
+            array: Tensor = graph.read(variable, dtype)
+            own, example = array.shape[: len(batch)], array.shape[len(batch) :]
+            own = own if may_be_shared and math.prod(own) == 1 else batch
+            return array.broadcast_to(*own, *example).reshape(math.prod(own), *example)
 
-        sampled = _operations.Sampled(
-            examples(variables.x),
-            examples(variables.offset, per_pixel=True),
-            examples(variables.mask, per_pixel=True),
-            channels=variables.x.aval.shape[-1],
-            groups=variables.offset.aval.shape[-3],
-        )
-        if of.operation.name == "gather":
-            y = _operations.gather(graph, geometry, sampled)
+        sampled = Sampled(*map(examples, variables[:3]))
+        if name == "pool":
+            if call.pooling.adaptive:
+                y = _roi_align.pool(call.geometry, call.pooling, sampled.x, sampled.offset, examples(variables.grid))
+            else:
+                y = _pool_by_points(graph, eqn)
+            if not is_static(*(sizes := call.geometry.levels[0])):
+                y *= guarded(sizes, graph.constant(1, y.dtype))
+        elif name == "gather":
+            y = _operations.gather(call, sampled)
         else:
-            weights = (variables.kernel, variables.bias)
-            shared = all(size == 1 for v in weights if v is not None for size in v.aval.shape[:rank])
-            kernel, bias = (
-                graph.reshape(graph.read(v), 1, *v.aval.shape[rank:]) if shared and v is not None else examples(v)
-                for v in weights
-            )
-            one_node = shared and geometry.boundary == ("zeros", "zeros")
-            convolve = _operations.deform_conv if one_node else _operations.conv_by_samples
-            y = convolve(graph, call, sampled, kernel, bias, result.aval.shape[-1])
-        # The cast is not last, because jax2onnx drops a needless one, and a graph's output must have a shape.
-        y = graph.node("Reshape", graph.cast(y, result.aval.dtype), graph.after(batch, result.aval.shape[rank:]))
+            kernel, bias = (examples(variable, may_be_shared=True) for variable in (variables.kernel, variables.bias))
+            y = _operations.conv(call, sampled, kernel, bias)
         graph.bind(result, y)
 
 
-def _check(operation: Any, opset: int, example_shapes: list[tuple]) -> None:
-    geometry = operation.call.geometry
-    if operation.name == "conv_transpose":
+def _check(name: str, call: Call, result_shape: tuple) -> None:
+    if name == "conv_transpose":
         raise NotImplementedError("deform_conv_transpose and the DeformConvTranspose layers cannot be exported to ONNX")
-    if operation.name not in ("gather", "conv"):
-        raise NotImplementedError(f"the operation {operation.name} of jax_deform cannot be exported to ONNX")
-    if any(geometry.derivatives):
-        raise NotImplementedError("a derivative of a jax_deform operator cannot be exported to ONNX")
-    if opset < _OLDEST_OPSET:
-        raise ValueError(f"jax_deform needs opset={_OLDEST_OPSET} or later, got opset={opset}")
-    if any(map(jax.export.is_symbolic_dim, jax.tree.leaves((example_shapes, geometry.levels, geometry.output_shape)))):
+    if name not in ("gather", "conv", "pool"):
+        raise NotImplementedError(f"the operation {name} of jax_deform cannot be exported to ONNX")
+    if any(call.geometry.derivatives):
+        raise NotImplementedError(_NO_DERIVATIVES)
+    if name == "pool" and not may_be_short(sizes := call.geometry.levels[0]):
         raise NotImplementedError(
-            "only batch axes may be dynamic when jax_deform is exported to ONNX: give image sizes, and the numbers of"
-            " boxes and queries, as ints"
+            f"pooling from a map of {sizes} pixels cannot be exported to ONNX: on an axis of over {LONGEST_AXIS},"
+            " runtimes round a box's float32 positions too differently from JAX"
         )
-    _operations.check_sampling(geometry)
+    if 0 in result_shape:
+        raise ValueError(
+            "a jax_deform operator with an empty result cannot be exported to ONNX: its batch, its boxes or queries,"
+            " or its output image has a size of 0"
+        )
+
+
+def _pool_by_points(graph: Graph, eqn: Any) -> Tensor:
+    """Converts the JAX program that lists each bin's samples and gathers them, as the "xla" back end does."""
+    of = eqn.params["of"]
+    geometry, pooling = of.operation.call.geometry, of.operation.call.pooling
+    side = pooling.samples[0]
+
+    def pool(*arrays: jax.Array) -> jax.Array:
+        bins = of.inputs(arrays).operands
+        points = GatherOperands(bins.x, *regions.as_points(pooling, geometry, bins, side))
+        at_points = regions.point_geometry(pooling, geometry, geometry.output_pixels, side)
+        return gather(at_points, points, implementation=None, reproducible=False).reshape(eqn.outvars[0].aval.shape)
+
+    graph.inline(jax.make_jaxpr(pool)(*(variable.aval for variable in eqn.invars)), eqn.invars, eqn)
+    return graph.read(eqn.outvars[0])

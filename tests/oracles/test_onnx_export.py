@@ -5,10 +5,14 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from layers.catalogue import LAYERS as CATALOGUE
 from layers.harness import FRAMEWORKS
+from support.onnx_export import DEFORM, EXACT, GRID, ROI, Exported, export, normal
 
 import jax_deform as jd
+import jax_deform.nnx
+import jax_deform.onnx
 from jax_deform import compat
 
 pytestmark = pytest.mark.oracle
@@ -16,37 +20,17 @@ pytestmark = pytest.mark.oracle
 # A float64 in the trace is jax2onnx's promotion at work, and can leave a graph whose types disagree.
 no_float64 = pytest.mark.filterwarnings("error:Explicitly requested dtype")
 
-RNG = np.random.default_rng(0)
+
+def inputs(shapes, batch):
+    rng = np.random.default_rng(batch)
+    return [2 * rng.standard_normal((batch, *shape), np.float32) for shape in shapes]
 
 
-def normal(*shape):
-    return RNG.standard_normal(shape).astype(np.float32)
-
-
-def export(function, shapes, batch="B", **options):
-    from jax2onnx import to_onnx
-
-    import jax_deform.onnx  # noqa: F401
-
-    return to_onnx(lambda *arrays: function(*arrays), [(batch, *shape) for shape in shapes], **options)
-
-
-def check(function, shapes, nodes, batch="B"):
-    import onnx
-    import onnxruntime
-
-    def inputs(batch):
-        return [2 * normal(batch, *shape) for shape in shapes]
-
-    first, second = (inputs(size if batch == "B" else batch) for size in (2, 3))
-    before = jax.jit(lambda *arrays: function(*arrays))(*first)
-    model = export(function, shapes, batch)
-    onnx.checker.check_model(model, full_check=True)
-    assert {node.op_type for node in model.graph.node} & {"DeformConv", "GridSample"} == nodes
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    for arrays, expected in ((first, before), (second, function(*second))):
-        (actual,) = session.run(None, {i.name: a for i, a in zip(session.get_inputs(), arrays, strict=True)})
-        np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())
+def check(function, shapes, nodes, batch=None):
+    """With a dynamic batch, unless a size is given."""
+    exported = Exported(function, inputs(shapes, batch or 2), [] if batch else ["B"] * len(shapes))
+    assert exported.sampling_nodes == nodes
+    exported.check(inputs(shapes, batch or 3))
 
 
 def conv(kernel_shape, **options):
@@ -72,30 +56,35 @@ def depth(x, depths, offset, gated=True):
     return jd.depth_deform_conv(x, depths, offset, kernel, gated=gated)
 
 
-IMAGE, DEFORM, GRID = (5, 6, 4), {"DeformConv"}, {"GridSample"}
+IMAGE = (5, 6, 4)
 OPERATORS = {
     "conv2": (conv((3, 2, 2, 6), feature_group_count=2, strides=2), [IMAGE, (3, 3, 2, 6, 2), (3, 3, 2, 6)], DEFORM),
     "cropped": (conv((2, 2, 4, 3), padding=((-1, 0), (1, -2))), [IMAGE, (1, 1, 1, 4, 2)], DEFORM),
     "conv1": (conv((3, 2, 6), feature_group_count=2, boundary="reflect"), [(7, 4), (7, 2, 3, 1), (7, 2, 3)], GRID),
-    "conv3": (conv((2, 1, 2, 2, 3), boundary="edge"), [(3, 4, 5, 2), (3, 4, 5, 1, 4, 3)], GRID),
-    "depth": (depth, [IMAGE, (5, 6, 1), (5, 6, 1, 9, 2)], DEFORM | GRID),
+    "conv3": (conv((2, 2, 2, 2, 3), boundary="edge"), [(3, 4, 5, 2), (3, 4, 5, 1, 8, 3)], GRID),
+    "depth": (depth, [IMAGE, (5, 6, 1), (5, 6, 1, 9, 2)], DEFORM),
     "sample": (partial(jd.deform_sample, boundary="symmetric"), [IMAGE, (7, 2, 3, 2), (7, 2, 3)], GRID),
     "aggregate": (partial(jd.deform_aggregate, kernel_size=3), [IMAGE, (5, 6, 2, 9, 2), (5, 6, 2, 9)], GRID),
     "cubic-zeros": (partial(jd.resample, method="cubic"), [IMAGE, (7, 8, 2)], GRID),
     "cubic-edge": (partial(jd.resample, method="cubic", boundary="edge"), [IMAGE, (7, 8, 2)], GRID),
     "cubic-reflect": (partial(jd.warp, method="cubic", boundary="reflect"), [IMAGE, (5, 6, 2)], GRID),
-    "cubic-1d": (partial(jd.warp, method="cubic", boundary="symmetric"), [(7, 2), (7, 1)], GRID),
+    "cubic-1d": (partial(jd.warp, method="cubic", boundary="symmetric"), [(7, 2), (7, 1)], EXACT),
     "one-row": (partial(jd.warp, boundary="reflect"), [(1, 6, 2), (1, 6, 2)], GRID),
-    "nearest": (partial(jd.warp, method="nearest"), [IMAGE, (5, 6, 2)], GRID),
+    "nearest": (partial(jd.warp, method="nearest"), [IMAGE, (5, 6, 2)], EXACT),
     "grid_sample": (partial(compat.grid_sample, padding_mode="reflection"), [IMAGE, (3, 7, 2)], GRID),
-    "discrete": (partial(attention, method="discrete"), [(14, 2, 3), (5, 2, 2, 3, 2), (5, 2, 2, 3)], GRID),
-    "depth-ungated": (partial(depth, gated=False), [IMAGE, (5, 6, 1), (5, 6, 1, 9, 2)], DEFORM | GRID),
+    "discrete": (partial(attention, method="discrete"), [(14, 2, 3), (5, 2, 2, 3, 2), (5, 2, 2, 3)], EXACT),
+    "depth-ungated": (partial(depth, gated=False), [IMAGE, (5, 6, 1), (5, 6, 1, 9, 2)], DEFORM),
     "own-kernels": (jax.vmap(jd.deform_conv), [IMAGE, (5, 6, 1, 4, 2), (2, 2, 4, 3), (3,)], GRID),
     "attention": (attention, [(14, 2, 3), (5, 2, 2, 3, 2), (5, 2, 2, 3)], GRID),
     "roi_align": (regions(jd.deform_roi_align), [IMAGE, (3, 4), (3, 2, 2, 2)], GRID),
     "unaligned": (regions(jd.deform_roi_align, aligned=False), [IMAGE, (3, 4), (3, 2, 2, 2)], GRID),
-    "grid-border": (partial(compat.grid_sample, padding_mode="border", mode="nearest"), [IMAGE, (3, 7, 2)], GRID),
+    "grid-border": (partial(compat.grid_sample, padding_mode="border", mode="nearest"), [IMAGE, (3, 7, 2)], EXACT),
     "mapped-pool": (jax.vmap(regions(jd.deform_roi_align)), [IMAGE, (3, 4), (3, 2, 2, 2)], GRID),
+    "wrap": (partial(jd.warp, boundary=("zeros", "wrap")), [IMAGE, (5, 6, 2)], EXACT),
+    "mixed": (partial(jd.warp, boundary=("symmetric", "zeros")), [IMAGE, (5, 6, 2)], GRID),
+    "cubic-3d": (partial(jd.warp, method="cubic"), [(3, *IMAGE), (3, 5, 6, 3)], EXACT),
+    "panorama": (lambda x: jd.equi_conv(x, normal(3, 3, 4, 2)), [(4, 8, 4)], EXACT),
+    "adaptive": (regions(jd.deform_roi_align, sampling_ratio=0), [IMAGE, (3, 4), (3, 2, 2, 2)], ROI),
     "psroi_pool": (regions(jd.deform_psroi_pool, group_size=2), [IMAGE, (3, 4), (3, 2, 2, 1, 2)], GRID),
 }
 
@@ -126,8 +115,8 @@ def called(layer, *arrays):
 LAYERS = {
     "DeformConv1D": ((4, 3, 3), {"padding": "REFLECT"}, called, [(7, 4)], GRID),
     "DeformConv2D": ((4, 3, 3), {}, called, [IMAGE], DEFORM),
-    "DeformConv3D": ((2, 3, 2), {"implementation": "xla"}, called, [(3, 4, 5, 2)], GRID),
-    "DepthDeformConv2D": ((4, 3, 3), {}, called, [IMAGE, (5, 6, 1)], DEFORM | GRID),
+    "DeformConv3D": ((2, 3, (2, 1, 3)), {"implementation": "xla"}, called, [(3, 4, 5, 2)], EXACT),
+    "DepthDeformConv2D": ((4, 3, 3), {}, called, [IMAGE, (5, 6, 1)], DEFORM),
     "DCNv3": ((16,), {}, called, [(5, 6, 16)], GRID),
     "DCNv4": ((16,), {}, called, [(5, 6, 16)], GRID),
     "MultiScaleDeformAttention": ((16,), {"num_levels": 2}, on_pyramid, [(5, 16), (14, 16), (5, 2, 2)], GRID),
@@ -144,10 +133,6 @@ def shaken(parameters):
 @no_float64
 @pytest.mark.parametrize("name", LAYERS)
 def test_nnx_layer(name):
-    from flax import nnx
-
-    import jax_deform.nnx
-
     arguments, options, call, shapes, nodes = LAYERS[name]
     layer = getattr(jax_deform.nnx, name)(*arguments, **options, rngs=nnx.Rngs(0))
     nnx.update(layer, shaken(nnx.state(layer, nnx.Param)))
@@ -178,31 +163,55 @@ def test_attention_with_a_mask():
     check_layer(masked, "nnx", GRID)
 
 
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_circular_padding(framework):
+    check_layer(CATALOGUE["DeformConv2D"].but(padding="CIRCULAR"), framework, EXACT)
+
+
+def test_an_export_leaves_later_calls_alone():
+    """jax2onnx replaces functions of jax.numpy while it traces, so a cached trace of that time could not run."""
+    function, shapes, _ = OPERATORS["roi_align"]
+    arrays = inputs(shapes, 4)
+    actual = Exported(function, arrays)(*arrays)
+    np.testing.assert_allclose(actual, function(*arrays), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("function", "shapes", "word"),
     [
-        (partial(jd.warp, boundary="wrap"), [IMAGE, (5, 6, 2)], "wrap"),
-        (lambda x: jd.equi_conv(x, normal(3, 3, 4, 2)), [(4, 8, 4)], "equi_conv"),
         (
             partial(jd.deform_conv_transpose, kernel=normal(1, 2, 2), output_shape=4),
             [(4, 2), (4, 1, 1, 1)],
             "deform_conv_transpose",
         ),
-        (partial(jd.warp, method="cubic"), [(3, *IMAGE), (3, 5, 6, 3)], "cubic"),
-        (regions(jd.deform_roi_align, sampling_ratio=0), [IMAGE, (3, 4), (3, 2, 2, 2)], "sampling_ratio"),
         (lambda x, flow: jax.jvp(partial(jd.warp, x), (flow,), (flow,))[1], [IMAGE, (5, 6, 2)], "derivative"),
     ],
 )
 def test_what_onnx_lacks_is_refused(function, shapes, word):
     with pytest.raises(NotImplementedError, match=word):
-        export(function, shapes)
+        export(function, inputs(shapes, 2))
 
 
-def test_only_the_batch_may_be_dynamic():
-    with pytest.raises(NotImplementedError, match="numbers of boxes and queries"):
-        export(jd.deform_sample, [IMAGE, ("Q", 1, 1, 2)])
+def test_opset_19_is_enough_for_deform_conv():
+    layer = CATALOGUE["DeformConv2D"]
+    exported = Exported(partial(layer.apply, "nnx", layer.random_parameters()), layer.inputs, ["B"], opset=19)
+    assert exported.sampling_nodes == DEFORM
+    exported.check(layer.inputs)
 
 
-def test_an_old_opset_is_refused():
-    with pytest.raises(ValueError, match="opset=20"):
-        export(jd.warp, [IMAGE, (5, 6, 2)], opset=19)
+def test_roi_align_lowers_the_opset_only_where_the_model_allows():
+    pool, shapes, _ = OPERATORS["adaptive"]
+    arrays, norm = inputs(shapes, 2), nnx.RMSNorm(4, rngs=nnx.Rngs(0))
+    options = {"normalization_mode": "prefer_native"}  # RMSNormalization, a node of opset 23.
+    after = Exported(lambda *arrays: norm(pool(*arrays)), arrays, **options)
+    assert [opset.version for opset in after.model.opset_import] == [21]
+    after.check(arrays)
+    with pytest.raises(ValueError, match="pass opset=21"):
+        export(lambda x, *others: pool(norm(x), *others), arrays, **options)
+
+
+@pytest.mark.parametrize(("name", "opset"), [("conv2", 18), ("sample", 19)])
+def test_an_old_opset_is_refused(name, opset):
+    function, shapes, _ = OPERATORS[name]
+    with pytest.raises(ValueError, match=f"opset={opset + 1} or later"):
+        export(function, inputs(shapes, 2), opset=opset)

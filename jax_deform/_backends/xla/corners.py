@@ -10,14 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.core import max_dim
 
+from jax_deform._core import interpolation
 from jax_deform._core.arguments import is_static
 from jax_deform._core.arrays import accumulation_dtype, constant
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.limits import MAX_COORDINATE
-
-# Each neighbour's weight as a polynomial in the fraction, highest power first. The cubic is Keys', with a = -0.75.
-_LINEAR = ((-1.0, 1.0), (1.0, 0.0))
-_CUBIC = ((-0.75, 1.5, -0.75, 0.0), (1.25, -2.25, 0.0, 1.0), (-1.25, 1.5, 0.75, 0.0), (0.75, -0.75, 0.0, 0.0))
 
 _FLOAT32_BITS = 24  # float32 holds every integer of this many bits.
 _FAR = 2 * MAX_COORDINATE + 128  # As `kFarOffset` in csrc/common/coordinates.h.
@@ -27,14 +24,10 @@ def _weights(geometry: Geometry, axis: int, fraction: Array) -> list[Array]:
     """The weights of the consecutive pixels that a sample reads along one axis. A NaN fraction makes them NaN."""
     one = 0 * lax.stop_gradient(fraction) + 1  # Even a constant weight must be NaN then.
     weights = []
-    for polynomial in _CUBIC if geometry.cubic else _LINEAR:
+    for polynomial in interpolation.CUBIC if geometry.cubic else interpolation.LINEAR:
         leading, *others = np.polyder(polynomial, geometry.derivatives[axis]).tolist()
         weights.append(functools.reduce(lambda total, term: total * fraction + term, others, leading * one))
     return weights
-
-
-def _period(boundary: str, size: int) -> int:
-    return {"wrap": size, "reflect": max_dim(2 * size - 2, 1), "symmetric": 2 * size}[boundary]
 
 
 def _per_tap(geometry: Geometry, of_levels: Sequence[int]) -> Array:
@@ -54,7 +47,7 @@ def _axis_corners(geometry: Geometry, axis: int, offset: Array, dtype: jnp.dtype
     fraction = (offset - whole).astype(dtype)  # A non-finite offset reaches the result as a NaN fraction.
     whole = jnp.where(finite, whole, 0)
     if periodic:
-        periods = [_period(boundary, n) for n in sizes]
+        periods = [interpolation.period(boundary, n) for n in sizes]
         period = _per_tap(geometry, periods)
         whole = _remainder(whole, period, functools.reduce(max_dim, periods))
     base = geometry.tap_coordinates(axis).swapaxes(-1, -2)

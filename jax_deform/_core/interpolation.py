@@ -1,0 +1,12 @@
+"""The weights of the pixels that a sample reads along one axis, and how an image repeats past its edges."""
+
+from jax.core import max_dim
+
+# Each pixel's weight as a polynomial in the position's fraction, highest power first. The cubic is Keys', a = -0.75.
+LINEAR = ((-1.0, 1.0), (1.0, 0.0))
+CUBIC = ((-0.75, 1.5, -0.75, 0.0), (1.25, -2.25, 0.0, 1.0), (-1.25, 1.5, 0.75, 0.0), (0.75, -0.75, 0.0, 0.0))
+
+
+def period(boundary: str, size: int) -> int:
+    """After how many pixels an axis of `size` pixels repeats, under a boundary that wraps or mirrors it."""
+    return {"wrap": size, "reflect": max_dim(2 * size - 2, 1), "symmetric": 2 * size}[boundary]

@@ -1,0 +1,73 @@
+"""Mends of what jax2onnx does with dynamic sizes."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax2onnx.converter import ir_optimizations
+from jax2onnx.converter.lower_dimexpr import LowerDimExpr
+
+from jax_deform._core.arguments import is_static
+from jax_deform.onnx._graph import Graph
+from jax_deform.onnx._mends.registry import Lowering, lowers, replaces
+
+
+@replaces(LowerDimExpr, "_lower_expr")
+def size_arithmetic(theirs: Callable[..., Any], lowerer: Any, size: Any) -> Any:
+    """jax2onnx divides towards zero, takes `h^2` for `2*h`, and cannot find `h` in an axis of `h + 8`."""
+    return Graph(lowerer.ctx).constant(size, np.int64).reshape(1).value
+
+
+@replaces(ir_optimizations, "_shapes_compatible")
+def reshape_pairs(theirs: Callable[..., bool], before: Any, after: Any) -> bool:
+    """jax2onnx drops two reshapes that seem to cancel, and takes a dynamic size to equal any other.
+
+    The two shapes hold as many elements, so they are equal if all axes but one are known to be.
+    """
+    if not theirs(before, after):
+        return False
+    sizes = zip(before.shape, after.shape, strict=True)
+    return sum(first != second or getattr(first, "value", first) is None for first, second in sizes) <= 1
+
+
+@lowers("broadcast_in_dim")
+def broadcast(theirs: Lowering, ctx: Any, eqn: Any) -> Any:
+    """jax2onnx notes the size of a value's first axis, and would give it to a dynamic batch that `vmap` puts before."""
+    shape, kept = eqn.params["shape"], eqn.params["broadcast_dimensions"]
+    if is_static(*shape):
+        return theirs(ctx, eqn)
+    graph = Graph(ctx)
+    x = graph.read(eqn.invars[0])
+    sizes = dict(zip(kept, x.shape, strict=True))
+    graph.bind(eqn.outvars[0], x.reshape(*(sizes.get(axis, 1) for axis in range(len(shape)))).broadcast_to(*shape))
+
+
+@lowers("slice")
+def crop(theirs: Lowering, ctx: Any, eqn: Any) -> Any:
+    """jax2onnx's fails where it stops short of the end of a dynamic axis."""
+    bounds = list(zip(eqn.params["start_indices"], eqn.params["limit_indices"], strict=True))
+    if is_static(*itertools.chain(*bounds)) or set(eqn.params["strides"] or [1]) != {1}:
+        return theirs(ctx, eqn)
+    graph = Graph(ctx)
+    x = graph.read(eqn.invars[0])
+    for axis, (start, stop) in enumerate(bounds):
+        x = x.slice(axis, start, stop)
+    graph.bind(eqn.outvars[0], x)
+
+
+@lowers("reshape")
+def reshape(theirs: Lowering, ctx: Any, eqn: Any) -> Any:
+    """jax2onnx's fails when a dynamic size is 0, as the number of boxes may be."""
+    if is_static(*eqn.outvars[0].aval.shape) or eqn.params["dimensions"] is not None:
+        return theirs(ctx, eqn)
+    graph = Graph(ctx)
+    graph.bind(eqn.outvars[0], graph.read(eqn.invars[0]))
+
+
+@replaces(ir_optimizations, "_broadcast_shape_dims")
+def elementwise_shapes(theirs: Callable[..., Any], shapes: Sequence[tuple]) -> tuple:
+    """Where two names of a dynamic size meet, jax2onnx gives up, and a result keeps its first input's whole shape."""
+    axes = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    merged = [theirs([(size,) for size in sizes]) or (None,) for sizes in axes]
+    return tuple(size for (size,) in reversed(merged)) if shapes else theirs(shapes)
