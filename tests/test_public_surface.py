@@ -37,6 +37,7 @@ FUNCTIONS = {
     "jax_deform.compat": {
         "deform_conv2d": f"input, offset, weight, bias=None, stride=1, padding=0, dilation=1, mask=None, *, {COMMON}",
         "grid_sample": f"input, grid, mode='bilinear', padding_mode='zeros', align_corners=False, *, {COMMON}",
+        "roi_align": f"input, boxes, output_size, spatial_scale=1.0, sampling_ratio=-1, aligned=False, *, {COMMON}",
         "dcnv3": f"input, offset, mask, {TORCH_DCN}, {COMMON}",
         "dcnv4": f"input, offset_mask, {TORCH_DCN}, {COMMON}",
         "load_torch_state": "layer, state_dict, prefix=''",

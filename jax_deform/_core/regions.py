@@ -82,7 +82,7 @@ def box_steps(pooling: Pooling, bins: PoolOperands) -> Array:
 
 def point_geometry(pooling: Pooling, geometry: Geometry, bins: int, side: int) -> Geometry:
     """The geometry with which `gather` reads `as_points`. Planes are a third axis, which is read at whole positions."""
-    extra = int(pooling.planes > 1)
+    extra = int(pooling.planes != 1)  # Unlike >, this has an answer for a symbolic number.
     points = Geometry.points([(pooling.planes,) * extra + geometry.levels[0]], bins, (side**2,))
     return dataclasses.replace(points, derivatives=(0,) * extra + geometry.derivatives)
 

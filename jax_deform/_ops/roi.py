@@ -46,24 +46,22 @@ def _corners(boxes: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
     return boxes[..., 1::-1], boxes[..., :1:-1]
 
 
-def _bin_geometry(batch: Batch, pooling: Pooling, regions: int) -> Geometry:
+def _bin_geometry(pooling: Pooling, regions: int, height: int, width: int, channels: int) -> Geometry:
     """Call this before making any array, because it checks the size limits."""
-    height, width, channels = batch.example_shape
-    check_limit("the number of pixels in x times the square of group_size", height * width * pooling.planes, MAX_PIXELS)
-    check_column(1 if pooling.adaptive else math.prod(pooling.samples), channels // pooling.planes)
+    check_column(1 if pooling.adaptive else math.prod(pooling.samples), channels)
     return Geometry.points([(height, width)], regions * math.prod(pooling.box_bins), (1,))
 
 
 def _bins(batch: Batch, x: Array, regions: _Regions, shift: Array, planes: Array, first_step: float) -> PoolOperands:
-    """`shift` broadcasts to (*batch, R, Ph, Pw, classes, 2), in pixels, and `planes` is (Ph, Pw).
+    """`shift` broadcasts to (*batch, R, Ph, Pw, classes, 2), in pixels, and `planes` is (R or 1, Ph, Pw).
 
     A bin's first sample lies `first_step` of a step inside the bin.
     """
     start, size, counts = (array[..., None, None, None, :] for array in regions)
-    numbers = batch.shared(jnp.moveaxis(jnp.indices(planes.shape, start.dtype), 0, -1)[None, :, :, None])
+    numbers = batch.shared(jnp.moveaxis(jnp.indices(planes.shape[1:], start.dtype), 0, -1)[None, :, :, None])
     first = numbers * counts + first_step
     zeros = jnp.zeros_like(first)
-    plane = zeros[..., :1] + batch.shared(planes[None, ..., None, None])
+    plane = zeros[..., :1] + batch.shared(planes[..., None, None])
     offset, grid = zeros + start + shift, jnp.concatenate([zeros + size, zeros + counts, first, plane], -1)
     count, classes = math.prod(offset.shape[batch.rank : batch.rank + 3]), offset.shape[-2]
     return PoolOperands(x, batch.reshape(offset, 1, count, classes, 1, 2), None, batch.reshape(grid, 1, count, 7))
@@ -153,7 +151,8 @@ def deform_psroi_pool(
     if 0 in offset.shape[-4:-2]:
         raise ValueError(f"offset must have at least one row Qh and one column Qw, got shape {offset.shape}")
     pooling = Pooling(bins, (samples, samples), adaptive=False, margin=0.5, mean_of_kept=True, planes=side**2)
-    geometry = _bin_geometry(batch, pooling, regions)
+    check_limit("the number of pixels in x times the square of group_size", height * width * side**2, MAX_PIXELS)
+    geometry = _bin_geometry(pooling, regions, height, width, features)
     (x,) = promoted(batch.array)
 
     dtype = accumulation_dtype(x, boxes, offset)
@@ -169,7 +168,7 @@ def deform_psroi_pool(
     volume = jnp.moveaxis(batch.reshape(x, height * width, features, side**2), -1, batch.rank)
     volume = batch.reshape(volume, side**2 * height * width, features)
     planes = _stretched(_stretched(lax.iota(dtype, side**2).reshape(side, side), 0, bins[0]), 1, bins[1])
-    operands = _bins(batch, volume, placed, shift, jnp.broadcast_to(planes, bins), first_step=0)
+    operands = _bins(batch, volume, placed, shift, jnp.broadcast_to(planes, (1, *bins)), first_step=0)
     y = pool(geometry, pooling, operands, implementation=implementation, reproducible=reproducible)
     return batch.reshape(y, regions, *bins, features)
 
@@ -226,21 +225,52 @@ def deform_roi_align(
         >>> deform_roi_align(x, boxes, offset, output_size=(1, 2), offset_scale=0.5).ravel().tolist()
         [0.5, 4.5]
     """
+    return align_regions(
+        Batch("x", x, ["H", "W", "C"]),
+        boxes,
+        offset,
+        output_size=output_size,
+        spatial_scale=spatial_scale,
+        sampling_ratio=sampling_ratio,
+        aligned=aligned,
+        offset_scale=offset_scale,
+        implementation=implementation,
+        reproducible=reproducible,
+    )
+
+
+def align_regions(
+    batch: Batch,
+    boxes: ArrayLike,
+    offset: ArrayLike | None = None,
+    *,
+    image_of_box: Array | None = None,
+    output_size: IntOrInts,
+    spatial_scale: float,
+    sampling_ratio: int,
+    aligned: bool,
+    offset_scale: float = 0,
+    implementation: str | None,
+    reproducible: bool,
+) -> Array:
+    """`deform_roi_align` of `batch.array`.
+
+    With `image_of_box`, an example is a stack of images, (N, H, W, C), and box r reads image `image_of_box[r]`.
+    """
     bins = per_axis("output_size", output_size, 2)
     samples, aligned = integer("sampling_ratio", sampling_ratio, -1), flag("aligned", aligned)
-    batch = Batch("x", x, ["H", "W", "C"])
     boxes = _boxes(batch, boxes)
     regions = boxes.shape[-2]
     if offset is None:
         offset = batch.shared(jnp.zeros((1, 1, 1, 2), jnp.float32))
     offset = batch.operand("offset", offset, {"R": regions, "Ph": bins[0], "Pw": bins[1], "2": 2}, shared=3)
-    height, width, channels = batch.example_shape
+    *stack, height, width, channels = batch.example_shape
     # Adaptive samples are over half a pixel apart, which bounds how many of them can be near the image.
     most = (samples, samples) if samples > 0 else (2 * height + 6, 2 * width + 6)
     for count in most:
         check_limit("the number of samples along one axis of a bin", count, MAX_COORDINATE)
-    pooling = Pooling(bins, most, adaptive=samples < 1, margin=1, mean_of_kept=False)
-    geometry = _bin_geometry(batch, pooling, regions)
+    pooling = Pooling(bins, most, adaptive=samples < 1, margin=1, mean_of_kept=False, planes=math.prod(stack))
+    geometry = _bin_geometry(pooling, regions, height, width, channels)
     (x,) = promoted(batch.array)
 
     dtype = accumulation_dtype(x, boxes, offset)
@@ -250,6 +280,9 @@ def deform_roi_align(
     start, size = (start - 0.5, size) if aligned else (start, jnp.maximum(size, dtype.type(1)))
     placed = _Regions(start, size, _enough_samples(size, bins) if pooling.adaptive else jnp.full_like(size, samples))
     shift = _shift(placed, offset[..., None, :], offset_scale)
-    operands = _bins(batch, batch.reshape(x, height * width, channels), placed, shift, jnp.zeros(bins, dtype), 0.5)
+    planes = jnp.zeros((1, *bins), dtype)
+    planes = planes if image_of_box is None else planes + image_of_box.astype(dtype)[:, None, None]
+    x = batch.reshape(x, pooling.planes * height * width, channels)
+    operands = _bins(batch, x, placed, shift, planes, first_step=0.5)
     y = pool(geometry, pooling, operands, implementation=implementation, reproducible=reproducible)
     return batch.reshape(y, regions, *bins, channels)
