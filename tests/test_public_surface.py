@@ -40,8 +40,8 @@ FUNCTIONS = {
         "roi_align": f"input, boxes, output_size, spatial_scale=1.0, sampling_ratio=-1, aligned=False, *, {COMMON}",
         "dcnv3": f"input, offset, mask, {TORCH_DCN}, {COMMON}",
         "dcnv4": f"input, offset_mask, {TORCH_DCN}, {COMMON}",
-        "load_torch_state": "layer, state_dict, prefix=''",
-        "convert_torch_state": "layer, state_dict, prefix=''",
+        "load_torch_state": "layer, state_dict, prefix='', *, plain=False",
+        "convert_torch_state": "layer, state_dict, prefix='', *, plain=False",
     },
     "jax_deform.plot": {"sampling_points": "image, positions, ax=None", "offset_field": "offset, ax=None"},
 }

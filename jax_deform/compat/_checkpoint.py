@@ -4,10 +4,13 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_deform._core.arguments import Ints
 from jax_deform._core.arrays import real_array
+
+Parameters = dict[str, Any]
 
 _DEEPEST_WRAPPING = 3  # RT-DETR's files, for one, keep a state dict two levels down: ["ema"]["module"].
 
@@ -90,3 +93,28 @@ class Checkpoint:
         """Raises if `key` is present, for weights that the layer would otherwise drop in silence."""
         if key in self:
             raise ValueError(f"state_dict has {self.prefix + key!r}, but the layer has no place for it: {fix}")
+
+
+def read_affine(
+    checkpoint: Checkpoint,
+    stem: str,
+    shape: Ints,
+    use_bias: bool,
+    *,
+    bias_option: str,
+    if_missing: str = "",
+    sized_by: str,
+) -> Parameters:
+    """A dense or convolutional layer, from PyTorch's (out, in, *k) to `shape`, which is (*k, in, out)."""
+    weight = checkpoint.read(f"{stem}weight", (shape[-1], shape[-2], *shape[:-2]), if_missing, sized_by)
+    parameters = {"kernel": jnp.moveaxis(weight, (0, 1), (-1, -2))}
+    if not use_bias:
+        checkpoint.refuse(f"{stem}bias", f"build it with {bias_option}=True")
+        return parameters
+    if_missing = bias_option and f"build the layer with {bias_option}=False"
+    return parameters | {"bias": checkpoint.read(f"{stem}bias", shape[-1:], if_missing, sized_by)}
+
+
+def input_width(checkpoint: Checkpoint, key: str, if_missing: str = "") -> int:
+    shape = checkpoint.shape(key, if_missing)
+    return shape[1] if len(shape) > 1 else 1  # A wrong rank is reported when the array is read.

@@ -1,4 +1,4 @@
-"""Loads PyTorch weights into NNX and Linen layers."""
+"""Loads PyTorch weights into NNX, Linen and Haiku layers."""
 
 import functools
 import warnings
@@ -6,28 +6,52 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
-from jax_deform.compat._checkpoint import Checkpoint
-from jax_deform.compat._keys import Parameters, read_parameters
+from jax_deform._core.arguments import flag
+from jax_deform.compat._checkpoint import Checkpoint, Parameters
+from jax_deform.compat._keys import read_parameters
 
 
-def _read(framework: str, layer: Any, state_dict: Mapping[str, Any], prefix: str) -> Parameters:
-    # The layer's class is recognised by its module's name, because `compat` must import without Flax.
-    if not any(cls.__module__.startswith(f"jax_deform.{framework}.") for cls in type(layer).__mro__):
-        raise TypeError(
-            f"layer must be a layer of jax_deform.{framework}, got {type(layer).__module__}.{type(layer).__name__}:"
-            " load_torch_state is for jax_deform.nnx, and convert_torch_state for jax_deform.linen"
-        )
+def _framework(layer: Any, *allowed: str) -> str:
+    """A layer's class is recognised by its module's name, because `compat` must import without Flax and Haiku."""
+    for framework in allowed:
+        if any(cls.__module__.startswith(f"jax_deform.{framework}.") for cls in type(layer).__mro__):
+            return framework
+    raise TypeError(
+        f"layer must be a layer of {' or '.join(f'jax_deform.{name}' for name in allowed)}, got"
+        f" {type(layer).__module__}.{type(layer).__name__}: load_torch_state is for jax_deform.nnx, and"
+        " convert_torch_state for jax_deform.linen and jax_deform.haiku"
+    )
+
+
+def _read(framework: str, layer: Any, state_dict: Mapping[str, Any], prefix: str, plain: bool) -> Parameters:
+    """The layer's parameters, under Flax's names."""
     widths = layer._input_widths() if framework == "nnx" else None
     checkpoint = Checkpoint(state_dict, prefix)
     checkpoint.check_unwrapped()
-    parameters = read_parameters(layer._definition(), checkpoint, widths)
+    parameters = read_parameters(layer._definition(), checkpoint, widths, flag("plain", plain))
     if parameters is None:
-        raise TypeError(
-            f"layer must be one with a known PyTorch counterpart, got {type(layer).__name__}, which has none"
-        )
-    return jax.tree.map(lambda array: array.astype(layer.param_dtype), parameters)
+        name = type(layer).__name__
+        if plain:
+            raise TypeError(f"layer must be a DeformConv1D, 2D or 3D or a DepthDeformConv2D for plain=True, got {name}")
+        raise TypeError(f"layer must be one with a known PyTorch counterpart, got {name}, which has none")
+    dtype = np.float32 if framework == "haiku" else layer.param_dtype
+    return jax.tree.map(lambda array: array.astype(dtype), parameters)
+
+
+def _for_haiku(layer: Any, parameters: Parameters) -> Parameters:
+    """Haiku keeps each module's arrays under the module's whole path, and has its own names for them."""
+    modules: Parameters = {}
+    for path, array in jax.tree.leaves_with_path(parameters):
+        *sublayer, name = (entry.key for entry in path)
+        is_norm = sublayer and "scale" in parameters[sublayer[0]]
+        if name == "bias" and not sublayer and layer._channels_first:
+            array = array.reshape(-1, *[1] * layer._rank)
+        name = {"kernel": "w", "bias": "offset" if is_norm else "b"}.get(name, name)
+        modules.setdefault("/".join([layer.module_name, *sublayer]), {})[name] = array
+    return modules
 
 
 def _placed_like(old: Any, value: jax.Array) -> jax.Array:
@@ -51,7 +75,7 @@ def _placed_like(old: Any, value: jax.Array) -> jax.Array:
     return value
 
 
-def load_torch_state(layer: Any, state_dict: Mapping[str, Any], prefix: str = "") -> None:
+def load_torch_state(layer: Any, state_dict: Mapping[str, Any], prefix: str = "", *, plain: bool = False) -> None:
     """Fills a layer of `jax_deform.nnx` with the weights of its PyTorch counterpart, in place.
 
     Weights are transposed from `(out, in, *k)` to `(*k, in, out)` and cast to `param_dtype`, and never rescaled.
@@ -62,12 +86,15 @@ def load_torch_state(layer: Any, state_dict: Mapping[str, Any], prefix: str = ""
             `DeformPSRoIPool` or `DeformRoIAlign`.
         state_dict: Tensors or arrays under PyTorch's keys. Those of other modules are ignored.
         prefix: The module's name in `state_dict`, such as "layer2.0.conv2", with or without the last dot.
+        plain: Whether the weights are a plain convolution's. The layer's predictor is then zeroed, so that the layer
+            starts as that convolution.
 
     Raises:
         ValueError: If the layer would not compute what the weights were trained for: a key is missing or has no place,
             a shape is wrong, the mask activation is not the module's own, `num_points` disagrees with the stored point
             scales, a strided layer has "SAME" padding, ALIKED's offsets have no bound, or a dilated layer meets a
-            predictor that is undilated. The layer is then unchanged.
+            predictor that is undilated; or `plain` meets a trained predictor, a mask activation that is not 1 at 0, or
+            an offset activation that is not 0 at 0. The layer is then unchanged.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -80,22 +107,28 @@ def load_torch_state(layer: Any, state_dict: Mapping[str, Any], prefix: str = ""
         >>> layer.bias[...].tolist()
         [1.0, 1.0, 1.0, 1.0]
     """
-    leaves = jax.tree.leaves_with_path(_read("nnx", layer, state_dict, prefix))
+    leaves = jax.tree.leaves_with_path(_read(_framework(layer, "nnx"), layer, state_dict, prefix, plain))
     updates = [(functools.reduce(getattr, [entry.key for entry in path], layer), value) for path, value in leaves]
     for variable, value in updates:
         variable.set_value(_placed_like(variable.get_value(), value))
 
 
-def convert_torch_state(layer: Any, state_dict: Mapping[str, Any], prefix: str = "") -> Parameters:
-    """`load_torch_state` for a layer of `jax_deform.linen`, with kernels likewise of shape `(*k, in, out)`.
+def convert_torch_state(
+    layer: Any, state_dict: Mapping[str, Any], prefix: str = "", *, plain: bool = False
+) -> Parameters:
+    """`load_torch_state` for a layer of `jax_deform.linen` or `jax_deform.haiku`. Kernels become `(*k, in, out)`.
 
     Args:
-        layer: The Linen layer, whose input and guide take their widths from the weights.
+        layer: The layer, whose input and guide take their widths from the weights. For a Haiku layer, make this call
+            inside `hk.transform`.
         state_dict: Tensors or arrays under PyTorch's keys. Those of other modules are ignored.
         prefix: The module's name in `state_dict`, such as "layer2.0.conv2", with or without the last dot.
+        plain: Whether the weights are a plain convolution's. The layer's predictor is then zeroed, so that the layer
+            starts as that convolution.
 
     Returns:
-        The layer's parameters, for `layer.apply({"params": parameters}, ...)`.
+        A Linen layer's parameters, for `layer.apply({"params": parameters}, ...)`. A Haiku layer's are float32, and
+        lie under the names of its modules, to be merged into the model's.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -106,4 +139,6 @@ def convert_torch_state(layer: Any, state_dict: Mapping[str, Any], prefix: str =
         >>> compat.convert_torch_state(layer, state_dict, prefix="conv")["kernel"].shape
         (3, 3, 2, 4)
     """
-    return _read("linen", layer, state_dict, prefix)
+    framework = _framework(layer, "linen", "haiku")
+    parameters = _read(framework, layer, state_dict, prefix, plain)
+    return _for_haiku(layer, parameters) if framework == "haiku" else parameters

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from layers import formulas
 from layers.catalogue import LAYERS
-from layers.harness import Layer, assert_close, nnx_parameters, normal, random_like, two_devices
+from layers.harness import Layer, assert_close, jit, nnx_parameters, normal, random_like, two_devices
 
 from jax_deform.compat import convert_torch_state, load_torch_state
 
@@ -82,6 +82,13 @@ def _assert_loads(layer, state, prefix, expected):
 def test_every_key_lands_unscaled(module):
     parameters, state = _state_dict(module)
     _assert_loads(_MODULES[module][0], state, "net.conv.", parameters)
+
+
+@pytest.mark.parametrize("module", ["mmcv modulated", "3-D", "DCNv3", "attention", "RoIAlign"])
+def test_haiku_gets_the_same_weights_under_its_own_names(module):
+    layer, (parameters, state) = _MODULES[module][0], _state_dict(module)
+    converted = layer.but(call=lambda module: convert_torch_state(module, state, "net.conv.")).haiku().apply({}, None)
+    assert_close(jit(layer.haiku().apply)(converted, None, *layer.inputs), layer.run("linen", parameters))
 
 
 def test_detectron2s_sibling_and_a_prefix_without_its_dot():
