@@ -1,7 +1,7 @@
 """torchvision's `roi_align`, in which each box names its image."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +71,7 @@ def roi_align(
     )
 
 
-def _has_an_entry_for_each_image(boxes: Any) -> bool:
+def _has_an_entry_for_each_image(boxes: Any) -> TypeGuard[Sequence[Any]]:
     """The other kind of list is `(R, 5)` written out, in which each entry is a row of numbers."""
     if not isinstance(boxes, list | tuple):
         return False
