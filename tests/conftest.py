@@ -1,4 +1,7 @@
 import os
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -17,6 +20,8 @@ pytest.register_assert_rewrite("support")
 def pytest_ignore_collect(collection_path, config):
     """The oracles import their packages, so that a missing one fails. Runs that do not ask for them need none."""
     markers = config.getoption("markexpr")
+    if collection_path.name == "torchax_example":  # It has a venv of its own, so only its own marker asks for it.
+        return markers != "torchax" or None
     asked = not markers or "oracle" in markers.replace("not oracle", "")
     return (collection_path.name == "oracles" and not asked) or None
 
@@ -24,3 +29,14 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.fixture(params=["native", "xla"])
 def implementation(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def examples_folder():
+    return Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture(scope="session")
+def load_example(examples_folder):
+    """Loads a script by path, as the repository's root need not be importable."""
+    return lambda name: SimpleNamespace(**runpy.run_path(str(examples_folder / f"{name}.py")))
