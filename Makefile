@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SOURCES := pyproject.toml $(shell find csrc jax_deform -type f ! -name '*.pyc' ! -name '*.so')
 WITHOUT_A_GPU := JAX_PLATFORMS=cpu PYTHONPATH=$(abspath $(VENV)/gpu-compiler)
 
-.PHONY: demo test examples oracles lint docs benchmark many-cores gpu-compile gpu-table gpu-wheel gpu-rebuild gpu-check
+.PHONY: demo test examples oracles torchax lint docs benchmark many-cores gpu-compile gpu-table gpu-wheel gpu-rebuild gpu-check
 .PRECIOUS: $(VENV)/extra-%
 
 demo: $(VENV)/extra-examples
@@ -19,6 +19,9 @@ examples: $(VENV)/extra-test
 
 oracles: $(VENV)/extra-test $(VENV)/extra-peers
 	$(BIN)/pytest -q -n auto -m "oracle or network" $(ARGS)
+
+torchax: $(VENV)/torchax/installed
+	$(VENV)/torchax/bin/python -P -m pytest -q -m torchax tests/torchax_example $(ARGS)
 
 lint: $(VENV)/extra-test $(VENV)/extra-tools
 	$(BIN)/ruff check
@@ -70,6 +73,16 @@ $(VENV)/installed: $(SOURCES) $(VENV)/cuda-$(or $(JAX_DEFORM_CUDA),AUTO) | $(BIN
 
 $(VENV)/extra-%: $(VENV)/installed
 	$(BIN)/pip install --quiet "$$(echo $(VENV)/wheel/*.whl)[$*]"
+	touch $@
+
+# torchax needs an older PyTorch than the oracles do, so it has its own venv. That holds only the pinned packages of the
+# extra `torchax`. Through a .pth file it borrows the rest, our wheel and PyTorch's gigabytes of CUDA libraries included.
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+TORCHAX_EXTRA := -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["torchax"], sep="\n")'
+$(VENV)/torchax/installed: pyproject.toml | $(VENV)/extra-test $(VENV)/extra-peers
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/borrowed.pth"
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile --ignore-installed $$($(BIN)/python $(TORCHAX_EXTRA) | grep ==)
 	touch $@
 
 # JAX's CUDA plugin, ptxas and libdevice, without cuBLAS or cuDNN. In a folder of their own, other targets never load them.
