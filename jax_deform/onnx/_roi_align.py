@@ -33,12 +33,13 @@ def pool(geometry: Geometry, pooling: Pooling, x: Tensor, offset: Tensor, grid: 
         for axis, pixels in enumerate(sizes)
     )
     # The edge is repeated, so that the node's rounding cannot drop a sample that lies exactly on the margin.
-    image = x.reshape(examples, *sizes, channels).moveaxis(-1, 1).pad((1, 1), (1, 1), mode="edge")
+    image = x.reshape(examples * pooling.planes, *sizes, channels).moveaxis(-1, 1).pad((1, 1), (1, 1), mode="edge")
+    example = graph.arange(examples).expand_dims(1).broadcast_to(examples, geometry.output_pixels).reshape(bins)
     means = graph.node(
         "RoiAlign",
         image,
         stack([columns.start, rows.start, columns.end, rows.end]),
-        graph.arange(examples).expand_dims(1).broadcast_to(examples, geometry.output_pixels).reshape(bins),
+        example * graph.constant(pooling.planes, np.int64) + grid.take(6, 1).astype(np.int64),
         shape=(bins, channels, 1, 1),
         coordinate_transformation_mode="output_half_pixel",  # Corners as they are given.
         sampling_ratio=0,
