@@ -38,8 +38,10 @@ def as_rows(x, y):
     return x.reshape(-1, 1) + jnp.flip(y.reshape(x.shape[0] * x.shape[1], 2), 1)
 
 
-def pooled_plus_height(x):
-    return nnx.max_pool(x, window_shape=(3, 3), strides=(2, 2), padding="SAME") + jnp.array(x.shape[1], np.float32)
+def pooled_plus_height(module, name, x):
+    """The function is looked up late, because jax2onnx replaces it only while it traces."""
+    pooled = getattr(module, name)(x, window_shape=(2, 2), strides=(2, 2), padding="SAME")
+    return pooled + jnp.array(x.shape[1], np.float32)
 
 
 HALF = IMAGE.astype(np.float16)
@@ -62,7 +64,9 @@ CASES = {
         [IMAGE],
         (),
     ),
-    "flax_max_pool/dynamic": lambda: (pooled_plus_height, [IMAGE - 9], ["b, h, w"]),
+    "flax_max_pool/dynamic": lambda: (partial(pooled_plus_height, nnx, "max_pool"), [IMAGE - 9], ["b, h, w"]),
+    "pooled_size/mean": lambda: (partial(pooled_plus_height, nnx, "avg_pool"), [normal(2, 16, 14, 2)], ["b, h, w"]),
+    "pooled_size/minimum": lambda: (partial(pooled_plus_height, linen.pooling, "min_pool"), [IMAGE], ["b, h, w"]),
     "lax_max_pool/image": lambda: (
         lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 3, 2, 1), (1, 2, 2, 1), "SAME"),
         [IMAGE],

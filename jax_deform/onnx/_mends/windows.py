@@ -1,4 +1,4 @@
-"""Mends of channels-last convolutions and `max_pool`."""
+"""Mends of channels-last convolutions and pooling."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -56,6 +56,15 @@ def flax_max_pool(theirs: Callable[[], list]) -> list:
         return pool(inputs, -np.inf, lax.max, window_shape, strides, padding)
 
     return [AssignSpec(spec.target, spec.attr, max_pool) for spec in theirs()]
+
+
+@replaces(type(PLUGIN_REGISTRY["linen.pool"]), "_compute_output_dim")
+@replaces(type(PLUGIN_REGISTRY["linen.min_pool"]), "_compute_output_dim")
+def pooled_size(theirs: Callable[..., int], size: int, window: int, stride: int, padding: str) -> int:
+    """jax2onnx takes Flax's other poolings to leave a dynamic size as it is, which would mislead a later layer."""
+    if is_static(size):
+        return theirs(size, window, stride, padding)
+    return (size - (1 if padding.upper() == "SAME" else window)) // stride + 1
 
 
 @lowers("reduce_window_max")
