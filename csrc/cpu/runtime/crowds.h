@@ -67,7 +67,7 @@ class Crowds {
     // As many keys at a time as fit. If there is room, shares of the items have sums of their own.
     const int64_t most_sums = std::max(kMostSums, width_), at_once = most_sums / width_;
     for (const int64_t *first = keys, *end; first < keys + count; first = end) {
-      end = first + std::min(at_once, keys + count - first);
+      end = first + std::min<int64_t>(at_once, keys + count - first);
       const int64_t size = (end - first) * width_,
                     shares = std::clamp<int64_t>(std::min(most_sums / size, items / 256), 1, kMaxThreads);
       team.Run(shares, [&](int64_t share, int worker) {

@@ -23,7 +23,7 @@ JD_HOST_DEVICE constexpr int SideOf(int number, int axis, int rank) { return num
 // Beyond an edge, a linear sample's two neighbours are one pixel. It then takes all the weight in one exact term.
 template <class Real>
 JD_HOST_DEVICE Real FractionOf(Neighbours<Real> found, bool cubic) {
-  return (found.low == found.high) & !cubic ? found.fraction - found.fraction : found.fraction;
+  return ((found.low == found.high) & !cubic) ? found.fraction - found.fraction : found.fraction;
 }
 
 // For each sample, the pixel and the weight of each corner: [corner][stride]. The weight includes the mask.

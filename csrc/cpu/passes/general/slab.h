@@ -37,7 +37,7 @@ struct Slab {
     const int64_t term = product ? product->rows_per_term() : kRowsPerTerm;
     rows_per_term = static_cast<int>(std::clamp<int64_t>(kMaxBytes / row_bytes, 1, term));
     // A slab is a whole number of terms, or else one that is cut short.
-    const int64_t terms = rows_per_term < term ? 1 : (std::max(for_cache, for_threads) + term / 2) / term;
+    const int64_t terms = rows_per_term < term ? 1 : (std::max(for_cache, for_threads) + term - kRowsPerTerm) / term;
     int64_t rows = std::max<int64_t>(terms, 1) * rows_per_term;
     rows = std::max<int64_t>(1, std::min(rows, sizes.pixels));
 
