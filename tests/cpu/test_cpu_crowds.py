@@ -38,6 +38,22 @@ def test_every_third_sample_among_others(size, method):
     np.testing.assert_allclose(dx.reshape(-1, 2)[0], 0.1 * np.prod(size) / 3, rtol=1e-5)
 
 
+@pytest.mark.parametrize("method", ["linear", "cubic"])
+def test_a_small_table_is_banked_and_not_summed_again(method):
+    positions = np.full((1000, 1000, 2), -3.5, np.float32)
+    with observed() as ran:
+        dx = _image_gradient(lambda x: jax_deform.resample(x, positions, method=method, boundary="edge"), (40, 40, 1))
+    assert dx[0, 0, 0] == pytest.approx(1e5, rel=1e-3)
+    assert "crowds" not in ran
+
+
+def test_more_polled_pixels_than_counters():
+    """Each box is one bin over the same 1,600 pixels."""
+    boxes = np.tile(np.float32([0, 0, 40, 40]), (40_000, 1))
+    dx = _image_gradient(lambda x: jax_deform.deform_roi_align(x, boxes, output_size=1, sampling_ratio=0), (80, 80, 1))
+    np.testing.assert_allclose(dx[:40, :40], 0.1 * len(boxes) / 1600, rtol=1e-6)
+
+
 def test_boxes_that_pad_a_list():
     boxes = np.zeros((20_000, 4), np.float32)
     dx = _image_gradient(lambda x: jax_deform.deform_roi_align(x, boxes, output_size=7), (400, 400, 1))

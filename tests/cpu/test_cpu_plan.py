@@ -94,13 +94,29 @@ _DIVISIBLE["crowded"].arrays["positions"][:, ::2] = -5
 
 @pytest.mark.parametrize("case", _DIVISIBLE.values(), ids=_DIVISIBLE)
 def test_any_pool_runs_in_any_workspace_with_the_same_bits(case, monkeypatch):
-    cotangent, found, sizes = random_like(result_type(case)), set(), {}
+    cotangent, found = random_like(result_type(case)), set()
     for cores in (2, 64):
         monkeypatch.setattr(cpu, "cores", cores)
+        jax.clear_caches()
         compiled = quick_jit(both_passes(case.function(), case.floats)).lower(case.arrays, cotangent).compile()
-        sizes[cores] = temporary_bytes(compiled)
         for threads in (1, 3, 64):
             with observed(threads):
                 found.add(tuple(np.asarray(a).tobytes() for a in jax.tree.leaves(compiled(case.arrays, cotangent))))
     assert len(found) == 1
-    assert sizes[64] <= 64e6 + 62 * 4e6
+
+
+@pytest.mark.parametrize(("size", "channels", "groups"), [((25, 42), 512, 1), ((128, 128), 64, 1), ((64, 64), 128, 16)])
+def test_a_workspace_grows_by_at_most_4_mb_a_core(size, channels, groups, monkeypatch):
+    case = op.conv((1,), size, channels, features=channels, groups=groups)
+    types = {
+        k: jax.ShapeDtypeStruct((16, *a.shape[1:]) if k in case.batched else a.shape, a.dtype)
+        for k, a in case.arrays.items()
+    }
+    sizes = {}
+    for cores in (2, 8, 64):
+        monkeypatch.setattr(cpu, "cores", cores)
+        jax.clear_caches()
+        lowered = quick_jit(both_passes(case.function(), case.floats)).lower(types, types["x"])
+        sizes[cores] = temporary_bytes(lowered.compile())
+        assert sizes[cores] <= 64e6 + 4e6 * (cores - 2)
+    assert sizes[64] > sizes[2]

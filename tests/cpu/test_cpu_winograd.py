@@ -119,6 +119,12 @@ def test_no_pixel_moves_an_offset_beyond_its_windows(equal_weights, pattern, cha
     assert np.isnan(y[-1][~outside[-1]]).all()
 
 
+@pytest.mark.parametrize("outputs", [27, 216])
+def test_huge_offsets_everywhere_are_computed_directly(outputs):
+    x, kernel, cotangent = _arrays((2, 22, 70, 130), outputs)
+    assert _relative_error(quick_jit(_predict)(x, 100 * kernel), 100 * _exact(x, kernel, cotangent)[0]) < 4e-7
+
+
 def test_an_image_keeps_its_bits_beside_a_nan():
     x, kernel, _ = _arrays((3, 24, 26, 32), 27)
     x[1, 3, 4] = np.nan

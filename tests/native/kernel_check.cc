@@ -2,6 +2,7 @@
 // the oracle. Then fails each of a call's allocations in turn.
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <new>
 #include <thread>
 
@@ -45,6 +46,8 @@ class Threads {
   std::vector<std::thread> threads_;
 };
 
+std::map<std::string, int> planned;  // calls by the name of a pass
+
 void Run(Case& c, const InstructionSet& instructions, int thread_count, bool busy) {
   Threads threads(thread_count, busy);
   const Geometry geometry = MakeGeometry(c.geometry);
@@ -55,6 +58,7 @@ void Run(Case& c, const InstructionSet& instructions, int thread_count, bool bus
   const auto run = [&](const Problem& problem) {
     const int cores = thread_count % 3 == 0 ? 2 : thread_count;  // A pool may be larger than the workspace expects.
     std::vector<unsigned char> workspace(WorkspaceBytes(problem, instructions, cores), 0xff);
+    for (const Step& step : Plan(problem, instructions)) ++planned[step.pass];
     cpu::Run(problem, instructions, {workspace.data(), static_cast<int64_t>(workspace.size())}, threads.pool());
   };
   run(ForwardProblem(geometry, buffers, {true, c.predictor}));
@@ -124,19 +128,24 @@ bool SurvivesFailedAllocations() {
   }
 }
 
-// With values that round, the order of a sum shows in its bits.
-bool KeepsItsBitsOnAnyThreads(Case c) {
-  for (Array* array : {&c.x, &c.cotangent}) {
-    for (int64_t i = 0; SizeOf(array->dtype) > 2 && i < array->size(); ++i) array->Set(i, std::sin(i));
+// Half the samples of one long row of positions lie beyond an edge.
+Case MakeCrowdedCase() {
+  constexpr int64_t kPixels = 5000, kSamples = 60000;
+  Case c;
+  c.geometry = {{kPixels}, {1}, {kSamples}, {1}, {0}, {0}, {0}, {static_cast<int>(Boundary::kEdge)}, {0}, {0}};
+  c.batch = {2};
+  c.x = c.dx = Array(Dtype::kFloat32, {2, kPixels, 2});
+  c.offset = Array(Dtype::kFloat32, {2, kSamples, 1, 1, 1});
+  c.y = c.cotangent = Array(Dtype::kFloat32, {2, kSamples, 2});
+  for (Array* array : {&c.x, &c.cotangent, &c.offset}) {
+    for (int64_t i = 0; i < array->size(); ++i)
+      array->Set(i, array != &c.offset ? i % 3 : i % 2 ? -9 : i % kPixels / 4.0);
   }
-  Case shared = c;
-  Run(c, ChosenInstructionSet(), 1, false);
-  Run(shared, ChosenInstructionSet(), 5, false);
-  return c.y.bytes == shared.y.bytes && c.dx.bytes == shared.dx.bytes && c.dkernel.bytes == shared.dkernel.bytes &&
-         c.dbias.bytes == shared.dbias.bytes;
+  return c;
 }
 
 Case MakeCase(int seed) {
+  if (seed == 20) return MakeCrowdedCase();
   if (seed % 23 == 7) return MakePlainCase(seed, false, Kind::kPredictor);
   if (seed % 7 < 2) return MakePlainCase(seed, seed % 4 == 0);
   return seed % 7 < 4 ? CaseMaker(seed, Kind::kNarrow).Make(seed % 5 == 0) : CaseMaker(seed).Make(seed % 10 == 0);
@@ -157,9 +166,13 @@ int Main(int cases) {
     }
   }
   for (int seed = 0; seed < cases / 20; ++seed) {
-    const bool same = KeepsItsBitsOnAnyThreads(MakePlainCase(seed, true));
+    const bool same = IgnoresThreadCount(MakePlainCase(seed, true), ChosenInstructionSet(), 5);
     if (!same) std::printf("plain seed %d depends on the threads\n", seed);
     ++(same ? passed : failed);
+  }
+  for (const char* name : {"winograd", "plain", "planes", "general", "crowds"}) {
+    std::printf("%d calls planned %s\n", planned[name], name);
+    ++(planned[name] > 0 ? passed : failed);
   }
   ++(SurvivesFailedAllocations() ? passed : failed);
   for (const InstructionSet* instructions : RunnableSets()) std::printf("ran %s\n", instructions->name);

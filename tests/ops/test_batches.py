@@ -42,6 +42,7 @@ def test_any_batch_size(build, size):
     **{name: build((33,)) for name, build in op.OPERATORS.items()},
     tiled=op.conv((7,), (13, 11), 40, features=33),
     tiled_transposed=op.transposed((7,), (13, 11), 40, features=33),
+    long_sums=op.transposed((4,), (30, 30), 2, window=9, features=3, groups=1),
     narrow=op.conv((7,), (13, 11), 24, features=24, feature_group_count=12),
 )
 def test_an_images_bits_do_not_depend_on_its_batch(case):

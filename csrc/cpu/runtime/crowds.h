@@ -26,7 +26,7 @@ inline int64_t PolledSample(int64_t poll, int spacing, uint64_t seed) {
 
 class Crowds {
  public:
-  static constexpr int64_t kMostKeys = 1 << 20;  // that one call of Find can count without false alarms
+  static constexpr int64_t kMostKeys = 1 << 20;  // that are worth giving to one call of Find
 
   // One call of Find counts about `keys` keys. A crowd has `width` sums.
   Crowds(int64_t keys, int64_t width, Arena& arena)
@@ -39,24 +39,32 @@ class Crowds {
   template <class Poll>
   std::vector<int64_t> Find(int64_t polls, int spacing, Team& team, const Poll& poll) {
     least_count_ = kCrowdTerms / spacing;
-    Clear(team, counters_, sizeof(uint32_t) << bits_);
-    std::atomic<bool> suspected{false};
-    constexpr int64_t kPollsPerTask = 64;
-    team.Run(CeilDiv(polls, kPollsPerTask), [&](int64_t task, int worker) {
-      poll(task * kPollsPerTask, std::min((task + 1) * kPollsPerTask, polls), worker, [&](int64_t key) {
-        if (CounterOf(key).fetch_add(1, std::memory_order_relaxed) + 1 == least_count_) suspected = true;
-      });
-    });
-
-    // Keys share counters, even with other images' keys. Counting the suspects exactly leaves the batch no influence.
-    std::map<int64_t, uint32_t> counts;
-    poll(0, suspected ? polls : 0, 0, [&](int64_t key) {
-      if (IsSuspect(key)) ++counts[key];
-    });
+    // Too many keys for the counters would all be suspects. They are then counted in sweeps, each of its own keys.
+    const int64_t fitting = int64_t{least_count_ / 4} << bits_;
     std::vector<int64_t> crowded;
-    for (const auto [key, count] : counts) {
-      if (count >= least_count_) crowded.push_back(key);
+    for (int64_t sweep = 0, sweeps = 1; sweep < sweeps;) {
+      const auto poll_own = [&](int64_t begin, int64_t end, int worker, const auto& count) {
+        poll(begin, end, worker, [&](int64_t key) {
+          if (sweeps == 1 || (Hash(key) >> 8 & 0xffffff) % sweeps == static_cast<uint64_t>(sweep)) count(key);
+        });
+      };
+      const Tally tally = Count(polls, team, poll_own);
+      if (sweeps == 1 && tally.keys > fitting) {
+        sweeps = CeilDiv(tally.keys, fitting);
+        continue;
+      }
+      // Keys share counters, even with other images' keys. Counting the suspects exactly leaves the batch no influence.
+      std::map<int64_t, uint32_t> counts;
+      poll_own(0, tally.has_suspects ? polls : 0, 0, [&](int64_t key) {
+        if (IsSuspect(key)) ++counts[key];
+      });
+      for (const auto [key, count] : counts) {
+        if (count >= least_count_) crowded.push_back(key);
+      }
+      ++sweep;
     }
+    std::sort(crowded.begin(), crowded.end());
+    for (const int64_t key : crowded) CounterOf(key) = least_count_;  // Sum skips what is not a suspect.
     return crowded;
   }
 
@@ -92,7 +100,30 @@ class Crowds {
  private:
   static constexpr int64_t kMostSums = 1 << 17;
 
-  std::atomic<uint32_t>& CounterOf(int64_t key) const { return counters_[key * 0x9e3779b97f4a7c15 >> (64 - bits_)]; }
+  struct Tally {
+    int64_t keys;
+    bool has_suspects;
+  };
+
+  template <class Poll>
+  Tally Count(int64_t polls, Team& team, const Poll& poll) const {
+    constexpr int64_t kPollsPerTask = 64;
+    Clear(team, counters_, sizeof(uint32_t) << bits_);
+    std::atomic<int64_t> keys{0};
+    std::atomic<bool> suspected{false};
+    team.Run(CeilDiv(polls, kPollsPerTask), [&](int64_t task, int worker) {
+      int64_t own = 0;
+      poll(task * kPollsPerTask, std::min((task + 1) * kPollsPerTask, polls), worker, [&](int64_t key) {
+        ++own;
+        if (CounterOf(key).fetch_add(1, std::memory_order_relaxed) + 1 == least_count_) suspected = true;
+      });
+      keys += own;
+    });
+    return {keys, suspected};
+  }
+
+  static uint64_t Hash(int64_t key) { return key * 0x9e3779b97f4a7c15; }
+  std::atomic<uint32_t>& CounterOf(int64_t key) const { return counters_[Hash(key) >> (64 - bits_)]; }
   bool IsSuspect(int64_t key) const { return CounterOf(key).load(std::memory_order_relaxed) >= least_count_; }
 
   const int bits_;

@@ -11,6 +11,8 @@ namespace jax_deform::cpu {
 
 // A float32 sum of this many terms is within 4e-6 of the truth even if they are all equal, which is the worst case.
 constexpr int kShortSum = 256;
+// Bounds the memory. With more sums than this, any call that ends within minutes gives each sum few terms.
+constexpr int64_t kMostTotals = 1 << 20;
 
 // Sums `count` rows in double, and calls keep(first column, sums, columns) for each run of the `width` columns.
 template <class T, class Keep>
@@ -40,7 +42,7 @@ class LongSum {
   explicit operator bool() const { return size_ > 0; }
 
   void Begin(void* sums, Team& team) {
-    sums_ = static_cast<T*>(sums);
+    sums_ = static_cast<T*>(sums), filled_ = 0;
     if (*this) Clear(team, totals_, size_ * sizeof(double));
   }
 
@@ -70,9 +72,6 @@ class LongSum {
   }
 
  private:
-  // Bounds the memory. With more sums than this, any call that ends within minutes gives each sum few terms.
-  static constexpr int64_t kMostTotals = 1 << 20;
-
   double* const totals_;
   const int64_t size_;
   T* sums_ = nullptr;

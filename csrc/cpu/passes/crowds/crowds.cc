@@ -9,17 +9,12 @@
 
 #include "cpu/pass.h"
 #include "cpu/samples/folded_batch.h"
-#include "cpu/samples/locator.h"
+#include "cpu/samples/terms.h"
 
 namespace jax_deform::cpu {
 namespace {
 
-// A series is the images whose samples may meet in one pixel: one image, or all of them if they share dx.
-int64_t SeriesImages(const Problem& p) { return p.dx.examples == p.images ? 1 : p.images; }
 int64_t SeriesSamples(const Problem& p) { return SeriesImages(p) * p.geometry.output_pixels * p.geometry.taps; }
-
-// At an edge, all the corners of a cubic sample may be one pixel.
-int CornersOnOnePixel(const Geometry& g) { return g.cubic ? 1 << 2 * g.rank : 1; }
 
 // A key numbers one group of one pixel of dx, in the order of memory.
 class CrowdPass {
@@ -220,8 +215,7 @@ Results Takes(const Problem& p, const InstructionSet&) {
   // Without offsets, windows that move over zeros are evenly spread, so the shapes show how long each sum is.
   bool even = p.plain;
   for (int axis = 0; axis < g.rank; ++axis) even &= g.strides[axis] > 0 && g.boundary[axis] == Boundary::kZeros;
-  const bool enough = 1.0 * SeriesSamples(p) * CornersOnOnePixel(g) > kCrowdTerms;
-  return p.dx && !p.sizes.float64 && enough && !even ? kDx : 0;
+  return MayHaveCrowds(p) && !BanksAgainstCrowds(p) && !even ? kDx : 0;
 }
 
 }  // namespace

@@ -155,7 +155,7 @@ class BackwardPass {
   void VisitBlock(const Block& block, int row, Worker& worker) const {
     Points<T>& points = worker.points;
     locator_.Find(block, points);
-    const Corners<T> kept = slab_.corners.From(Index{row} * locator_.channels().points());
+    const Corners<T> kept = slab_.corners.From(p_.dx ? Index{row} * locator_.channels().points() : 0);
     const int kept_corners = p_.dx ? 1 << sizes_.rank : 0;
     for (int j = 0; j < kept_corners; ++j) {
       FetchAhead<true>(kept.pixel + j * kept.stride, points.count * sizeof(int));

@@ -12,7 +12,7 @@
 #include "cpu/runtime/arena.h"
 #include "cpu/runtime/long_sum.h"
 #include "cpu/runtime/tiling.h"
-#include "cpu/samples/locator.h"
+#include "cpu/samples/terms.h"
 
 namespace jax_deform::cpu {
 
@@ -25,7 +25,7 @@ class ImageGradient {
         capacity_(StagedImages(problem)),
         staging_(arena.Take<T>(capacity_ * p_.dx.example_size)),
         size_(capacity_ ? capacity_ * p_.dx.example_size : p_.dx.size()),
-        totals_(size_, p_.dx ? p_.sizes.pixels / p_.dx.examples * TermsPerRow(p_) : 0, arena) {}
+        totals_(size_, MeanTerms(p_), arena) {}
 
   // Must be called first. Aims for `owners` tasks.
   void Divide(int owners) {
@@ -64,7 +64,8 @@ class ImageGradient {
   int64_t most_rows() const {
     if (!totals_) return INT64_MAX;
     const int64_t worth_a_pass = std::max<int64_t>(size_ / p_.sizes.column_size(), kShortSum);
-    return std::max(static_cast<int64_t>(kShortSum / TermsPerRow(p_)), worth_a_pass);
+    const int64_t rows = std::max(static_cast<int64_t>(kShortSum / TermsPerRow(p_)), worth_a_pass);
+    return BanksAgainstCrowds(p_) ? std::min(rows, kCrowdTerms / MostTermsPerRow(p_)) : rows;
   }
 
   // Without staging, the sums of all images are in dx itself, and only the first images start them.
@@ -124,15 +125,12 @@ class ImageGradient {
     return p.channels > kLine && p.group_width() > kFewChannels && terms > 16;
   }
 
-  // How many terms one output pixel gives each input pixel, on average.
-  static double TermsPerRow(const Problem& p) {
-    return (1 << p.sizes.rank) * 1.0 * ChannelsOf(p).taps / p.geometry.input_pixels;
-  }
-
   static int64_t StagedImages(const Problem& p) {
     const int64_t bytes = p.dx.example_size * sizeof(T);
     const bool half = SizeOf(p.dx.dtype) < int{sizeof(T)};
     if (!p.dx || p.dx.examples != p.images || (bytes > kLargestStagedImageBytes && !half)) return 0;
+    // Without x, dx may be a forward result, whose bits would show where in its batch the banking periods fall.
+    if (BanksAgainstCrowds(p) || (HasLongSums(p) && !p.x)) return 1;
     return std::max<int64_t>(1, std::min(kStagingBytes / bytes, p.images));
   }
 

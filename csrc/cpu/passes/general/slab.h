@@ -23,10 +23,12 @@ struct Slab {
 
   Slab(const Problem& problem, const Product<T>* product, int threads, Arena& arena) {
     const Sizes& sizes = problem.sizes;
-    const Index column_row = product ? PaddedRow<T>(sizes.column_size()) : 0;
+    const bool has_columns = product && problem.results() != kDbias;
+    const Index column_row = has_columns ? PaddedRow<T>(sizes.column_size()) : 0;
     const Index y_row = product ? PaddedRow<T>(sizes.features) : problem.y.dtype == kDtypeOf<T> ? 0 : sizes.features;
-    const int64_t packed_row = product ? product->packed_cotangent_size() : 0, samples = sizes.samples_per_pixel();
-    const int64_t points = ChannelsOf(problem).points(), corner_bytes = (sizeof(int) + sizeof(T)) << sizes.rank;
+    const int64_t packed_row = has_columns ? product->packed_cotangent_size() : 0, samples = sizes.samples_per_pixel();
+    const int64_t points = problem.dx ? ChannelsOf(problem).points() : 0, corner_bytes = (sizeof(int) + sizeof(T))
+                                                                                         << sizes.rank;
     const int64_t row_bytes =
         (2 * column_row + y_row + packed_row + samples * (sizes.rank + 1)) * sizeof(T) + points * corner_bytes;
     // Narrow feature groups do so little arithmetic on each column that the cache matters more.

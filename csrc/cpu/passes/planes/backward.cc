@@ -12,6 +12,7 @@
 #include "cpu/passes/planes/cell_locator.h"
 #include "cpu/passes/planes/part_product.h"
 #include "cpu/samples/folded_batch.h"
+#include "cpu/samples/terms.h"
 
 namespace jax_deform::cpu {
 namespace planes {
@@ -315,22 +316,23 @@ class Backward {
   std::atomic<bool> gave_up_{false};
 };
 
-// A convolution's unit is never divided, so it needs many units, each long enough to repay its own dkernel.
+// A convolution's unit is never divided, so it needs many units. Each must be long enough to repay its own dkernel,
+// and wide enough to repay packing the cotangent again.
 //
 // A call without x may be a transposed convolution's forward pass, whose bits must not depend on the batch.
 bool SuitsProducts(const Problem& p) {
   constexpr int64_t kLeastUnits = 16, kMostKernelSize = 1 << 19;
   const bool one_small_kernel = p.run_length == p.images && p.kernel.example_size <= kMostKernelSize;
+  const bool long_units = p.geometry.output_pixels >= std::max(PartProduct::kTileRows, 2 * p.sizes.features);
+  const bool wide_units = 8 * p.sizes.taps * p.group_width() >= p.sizes.features;
   return p.x && (p.dx || p.doffset || p.dmask) && p.sizes.feature_groups == 1 && one_small_kernel &&
-         p.images * p.groups >= kLeastUnits && p.geometry.output_pixels >= PartProduct::kTileRows;
+         p.images * p.groups >= kLeastUnits && long_units && wide_units;
 }
 
 Results Takes(const Problem& problem, const InstructionSet&) {
   if (problem.forward || !SuitsLoops(problem)) return 0;
   const Problem p = FoldBatch(problem);
-  const Geometry& g = p.geometry;
-  const bool long_sums = (int64_t{g.output_pixels} * g.taps << g.rank) > int64_t{kShortSum} * g.input_pixels;
-  if (p.doffset.shared || p.dmask.shared || (p.dx && (p.dx.examples != p.images || long_sums))) return 0;
+  if (p.doffset.shared || p.dmask.shared || (p.dx && (p.dx.examples != p.images || HasLongSums(p)))) return 0;
   if (!(CanStay(p) || RepaysCopy(p, 0.5)) || (p.kernel && !SuitsProducts(p))) return 0;
   return kGradients & ~kDbias;
 }

@@ -1,4 +1,5 @@
-// The forward pass for narrow groups. It has the very bits of the general pass, which takes over if this one gives up.
+// The forward pass for narrow groups. The general pass takes over if this one gives up, and gives the same bits, but
+// for the sign of a zero that underflowed.
 //
 // It reads the planes where they lie. Copies that several cores share were slower, since half of each copy is then in
 // another core's cache.

@@ -7,6 +7,7 @@
 #include <limits>
 #include <mutex>
 #include <numeric>
+#include <optional>
 
 #include "cpu/passes/winograd/tiles.h"
 #include "cpu/product/product.h"
@@ -35,7 +36,7 @@ std::vector<Range> Chunks(int channels, int size) {
   return chunks;
 }
 
-// Computes a tile of the forward pass as the plain pass does.
+// Computes tiles of the forward pass as the plain pass does.
 class DirectTiles {
  public:
   struct Scratch {
@@ -52,26 +53,32 @@ class DirectTiles {
   }
 
   Scratch Take(Arena& arena) const {
-    return {{p_.x, p_.channels, kTileSide, p_.sizes.taps, p_.channels, routines_, arena},
-            arena.Take<float>(kTileSide * p_.sizes.features),
+    return {{p_.x, p_.channels, kMostPixels, p_.sizes.taps, p_.channels, routines_, arena},
+            arena.Take<float>(kMostPixels * p_.sizes.features),
             arena.Take<float>(product_->scratch_size())};
   }
 
-  void Compute(const Tile& tile, const Scratch& scratch) {
-    Pack(p_.kernel.At(p_.kernel.Start(tile.image)), scratch.product);
+  // For `tiles` tiles side by side, from `first` on.
+  void Compute(const Tile& first, int tiles, const Scratch& scratch) {
+    Pack(p_.kernel.At(p_.kernel.Start(first.image)), scratch.product);
     const int height = window_.axes[1].count, width = window_.axes[2].count, features = p_.sizes.features;
-    const int count = std::min(kTileSide, width - tile.column);
-    for (int row = tile.row; row < std::min(tile.row + kTileSide, height); ++row) {
-      const int64_t pixel = (int64_t{tile.plane} * height + row) * width + tile.column;
-      const Runs<float> columns = scratch.reader.Read(window_, tile.image * window_.places() + pixel, count,
-                                                      {0, p_.sizes.taps}, {0, p_.channels});
-      product_->Forward(kernel_, columns, count, {scratch.row, features}, scratch.product);
-      routines_.sampling.write(scratch.row, count * features, p_.y.dtype,
-                               p_.y.At(p_.y.Start(tile.image) + pixel * features));
+    const int end = std::min(first.column + tiles * kTileSide, width);
+    for (int row = first.row; row < std::min(first.row + kTileSide, height); ++row) {
+      for (int column = first.column; column < end; column += kMostPixels) {
+        const int count = std::min(kMostPixels, end - column);
+        const int64_t pixel = (int64_t{first.plane} * height + row) * width + column;
+        const Runs<float> columns = scratch.reader.Read(window_, first.image * window_.places() + pixel, count,
+                                                        {0, p_.sizes.taps}, {0, p_.channels});
+        product_->Forward(kernel_, columns, count, {scratch.row, features}, scratch.product);
+        routines_.sampling.write(scratch.row, count * features, p_.y.dtype,
+                                 p_.y.At(p_.y.Start(first.image) + pixel * features));
+      }
     }
   }
 
  private:
+  static constexpr int kMostPixels = 48;
+
   // Most calls have no such tile, so the first task that meets one packs the kernel.
   void Pack(const void* kernel, float* scratch) {
     const std::lock_guard lock(packing_);
@@ -116,7 +123,7 @@ class Convolution {
         kernel_(arena.Take<float>(int64_t{kTilePoints} * depth_ * RoundUp(outputs_, lanes_))),
         norms_(arena.Take<float>(depth_)),
         zeros_(arena.Take<float>(inputs_)),
-        direct_(p_, routines_, arena),
+        direct_(p_.forward ? std::make_unique<DirectTiles>(p_, routines_, arena) : nullptr),
         workers_(ForEachThread(threads, [&] { return TakeWorker(arena); })) {}
 
   static int UsefulThreads(const Problem& problem) { return cpu::UsefulThreads(problem); }
@@ -146,7 +153,7 @@ class Convolution {
     float* energy;                        // [tile][lane]
     float* pixels;                        // [output pixel][channel], for those not written in place
     float *taps, *unswapped;              // [tap][input][output], and one tap as the kernel has it
-    DirectTiles::Scratch direct;
+    std::optional<DirectTiles::Scratch> direct;
   };
 
   static int Widest(const std::vector<Range>& chunks) { return std::max(chunks.front().count, chunks.back().count); }
@@ -159,7 +166,7 @@ class Convolution {
             arena.Take<float>(kTileOutputs * outputs_),
             arena.Take<float>(kTileTaps * kernel_rows),
             arena.Take<float>(kernel_rows),
-            direct_.Take(arena)};
+            direct_ ? std::optional(direct_->Take(arena)) : std::nullopt};
   }
 
   template <class Body>
@@ -218,6 +225,25 @@ class Convolution {
   void RunTiles(int64_t first, int count, const Worker& worker) {
     Tile tiles[kMostTiles];
     for (int i = 0; i < count; ++i) tiles[i] = tiles_.At(first + i);
+    TransformAndMultiply(tiles, count, worker);
+    for (int i = 0, side_by_side; i < count; i += std::max(side_by_side, 1)) {
+      side_by_side = 0;
+      while (i + side_by_side < count && IsOverloaded(i + side_by_side, worker) &&
+             (side_by_side == 0 || tiles[i + side_by_side].column > 0))
+        ++side_by_side;
+      if (side_by_side) direct_ ? direct_->Compute(tiles[i], side_by_side, *worker.direct) : void(gave_up_ = true);
+    }
+  }
+
+  // By the channels transformed so far.
+  bool IsOverloaded(int tile, const Worker& worker) const {
+    const float most_energy = p_.forward ? kMostLoad * kMostLoad / depth_ : std::numeric_limits<float>::max();
+    const float* energy = worker.energy + tile * lanes_;
+    return !(std::accumulate(energy, energy + lanes_, 0.f) <= most_energy);
+  }
+
+  // It stops as soon as every tile is overloaded.
+  void TransformAndMultiply(const Tile* tiles, int count, const Worker& worker) const {
     std::fill_n(worker.energy, count * lanes_, 0.f);
     for (const Range outputs : output_chunks_) {
       for (int slice = 0; slice < tiles_.slices(); ++slice) {
@@ -225,17 +251,13 @@ class Convolution {
           float* const points = worker.input_points + (holds_inputs_ ? slice * inputs_ + inputs.first : 0);
           for (int i = 0; i < count && outputs.first == 0; ++i)
             TransformInputs(tiles[i], slice, inputs, points + i * input_row_, worker.energy + i * lanes_);
+          int overloaded = 0;
+          while (overloaded < count && IsOverloaded(overloaded, worker)) ++overloaded;
+          if (overloaded == count) return;
           Multiply(points, count, slice, inputs, outputs, worker.output_points);
         }
       }
       for (int i = 0; i < count; ++i) WriteOutputs(tiles[i], outputs, worker.output_points + i * output_row_, worker);
-    }
-
-    const float most_energy = p_.forward ? kMostLoad * kMostLoad / depth_ : std::numeric_limits<float>::max();
-    for (int i = 0; i < count; ++i) {
-      const float* energy = worker.energy + i * lanes_;
-      if (std::accumulate(energy, energy + lanes_, 0.f) <= most_energy) continue;
-      p_.forward ? direct_.Compute(tiles[i], worker.direct) : void(gave_up_ = true);
     }
   }
 
@@ -290,7 +312,7 @@ class Convolution {
   const std::vector<Range> input_chunks_, output_chunks_;
   const Index input_row_, output_row_, input_point_, output_point_;  // strides of a worker's points
   float *const kernel_, *const norms_, *const zeros_;
-  DirectTiles direct_;
+  const std::unique_ptr<DirectTiles> direct_;
   const std::vector<Worker> workers_;
   std::atomic<bool> gave_up_{false};
 };
