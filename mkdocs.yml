@@ -10,6 +10,7 @@ nav:
       - operators.md
       - layers.md
       - pytorch.md
+      - map-coordinates.md
       - recipes.md
       - export.md
       - onnx.md

@@ -8,9 +8,10 @@ __path__ = __import__("pkgutil").extend_path(__path__, __name__)
 
 from jax_deform._ops.attention import multi_scale_deform_attention
 from jax_deform._ops.conv import deform_conv, deform_conv_transpose
+from jax_deform._ops.correlation import deform_correlate
 from jax_deform._ops.depth import depth_deform_conv
 from jax_deform._ops.panorama import equi_conv, equi_offsets
-from jax_deform._ops.resample import resample, warp
+from jax_deform._ops.resample import resample, splat, warp
 from jax_deform._ops.roi import deform_psroi_pool, deform_roi_align
 from jax_deform._ops.sampling import deform_aggregate, deform_sample
 from jax_deform._ops.window import sampling_positions
@@ -19,6 +20,7 @@ __all__ = [
     "deform_aggregate",
     "deform_conv",
     "deform_conv_transpose",
+    "deform_correlate",
     "deform_psroi_pool",
     "deform_roi_align",
     "deform_sample",
@@ -28,5 +30,6 @@ __all__ = [
     "multi_scale_deform_attention",
     "resample",
     "sampling_positions",
+    "splat",
     "warp",
 ]

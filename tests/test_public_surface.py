@@ -24,8 +24,10 @@ FUNCTIONS = {
         "multi_scale_deform_attention": (
             f"value, spatial_shapes, locations, weights, *, points_per_level=None, method='linear', {COMMON}"
         ),
-        "resample": f"x, positions, *, method='linear', boundary='zeros', {COMMON}",
-        "warp": f"x, flow, *, method='linear', boundary='zeros', {COMMON}",
+        "resample": f"x, positions, *, method='linear', boundary='zeros', fill_value=0, {COMMON}",
+        "warp": f"x, flow, *, method='linear', boundary='zeros', fill_value=0, {COMMON}",
+        "splat": f"x, flow, *, method='linear', boundary='zeros', {COMMON}",
+        "deform_correlate": f"x, positions, query, *, boundary='zeros', {COMMON}",
         "deform_psroi_pool": f"x, boxes, offset=None, *, {REGIONS}, group_size, samples_per_bin=4, {COMMON}",
         "deform_roi_align": f"x, boxes, offset=None, *, {REGIONS}, sampling_ratio=2, aligned=True, {COMMON}",
         "equi_conv": f"x, kernel, bias=None, *, strides=1, feature_group_count=1, precision=None, {COMMON}",
@@ -38,6 +40,7 @@ FUNCTIONS = {
         "deform_conv2d": f"input, offset, weight, bias=None, stride=1, padding=0, dilation=1, mask=None, *, {COMMON}",
         "grid_sample": f"input, grid, mode='bilinear', padding_mode='zeros', align_corners=False, *, {COMMON}",
         "roi_align": f"input, boxes, output_size, spatial_scale=1.0, sampling_ratio=-1, aligned=False, *, {COMMON}",
+        "map_coordinates": f"input, coordinates, order, mode='constant', cval=0.0, *, {COMMON}",
         "dcnv3": f"input, offset, mask, {TORCH_DCN}, {COMMON}",
         "dcnv4": f"input, offset_mask, {TORCH_DCN}, {COMMON}",
         "load_torch_state": "layer, state_dict, prefix='', *, plain=False",

@@ -25,6 +25,11 @@ def sum_to(array: Array, shape: Ints) -> Array:
     return array.sum(shared, accumulation_dtype(array), keepdims=True) if shared else array
 
 
+def zero_unless(condition: Array, values: Array) -> Array:
+    """The zero has a dtype, because jax2onnx's `jnp.where` makes float64 of a Python number."""
+    return jnp.where(condition, values, values.dtype.type(0))
+
+
 def constant(values: Any, dtype: DTypeLike, rank: int = 0) -> Array:
     """Sizes, which may be symbolic, as an array with at least `rank` axes."""
     return jnp.array(values, dtype, ndmin=rank)
@@ -55,6 +60,13 @@ def whole_examples(array: Array, batch_rank: int) -> Array:
     if not any(spec[batch_rank:]):
         return array
     return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec(*spec[:batch_rank])))
+
+
+def reshape_examples(array: Array, batch_rank: int, example_shape: Ints) -> Array:
+    """Reshapes each example, leaving the batch axes and their sharding alone."""
+    sharding = jax.typeof(array).sharding
+    kept = sharding.update(spec=PartitionSpec(*sharding.spec[:batch_rank])) if any(sharding.spec) else None
+    return array.reshape((*array.shape[:batch_rank], *example_shape), out_sharding=kept)
 
 
 def parameter(name: str, value: Any) -> Array:
@@ -109,10 +121,7 @@ class Batch:
         return whole_examples(array, self.rank)
 
     def reshape(self, array: Array, *example_shape: int) -> Array:
-        """Reshapes each example, leaving the batch axes and their sharding alone."""
-        sharding = jax.typeof(array).sharding
-        kept = sharding.update(spec=PartitionSpec(*sharding.spec[: self.rank])) if any(sharding.spec) else None
-        return array.reshape(*array.shape[: self.rank], *example_shape, out_sharding=kept)
+        return reshape_examples(array, self.rank, example_shape)
 
     def shared(self, array: Array) -> Array:
         """`array` as an operand that the whole batch shares."""

@@ -88,8 +88,11 @@ class Call:
         assert self.pooling is not None
         return dataclasses.replace(self, pooling=dataclasses.replace(self.pooling, **changes))
 
+    def batch_rank(self, operands: Operands | Gradients) -> int:
+        assert operands.offset is not None
+        return operands.offset.ndim - self.geometry.rank - 3
+
     def batch_shape(self, operands: Operands | Gradients, *others: Any) -> Ints:
         """What the batch axes of `operands`, and of any other trees of arrays or types, broadcast to."""
-        assert operands.offset is not None
-        rank = operands.offset.ndim - self.geometry.rank - 3
+        rank = self.batch_rank(operands)
         return jnp.broadcast_shapes(*(array.shape[:rank] for array in jax.tree.leaves((operands, others))))

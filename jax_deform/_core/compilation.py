@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,8 +16,12 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def one_program(arrays: Sequence[str], numbers: Sequence[str] = ()) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def one_program(
+    arrays: Sequence[str], numbers: Sequence[str] = (), scalars: Sequence[str] = ()
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """`jax.jit` for arguments as users write them. The named `arrays` and `numbers` are traced, and the rest static.
+
+    The named `scalars` are static too, so that their values can be checked, unless they are already traced.
 
     Without `jit`, each step of an eager call would compile on its own for every new shape, and would run, and allocate,
     before a later step could refuse the call.
@@ -39,6 +44,7 @@ def one_program(arrays: Sequence[str], numbers: Sequence[str] = ()) -> Callable[
             except TypeError as error:
                 raise TypeError(f"{function.__name__}(): {error}") from None
             traced = {k: converters[k](k, value) for k, value in given.items() if k in converters and value is not None}
+            traced |= {k: value for k, value in given.items() if k in scalars and isinstance(value, jax.core.Tracer)}
             options = tuple((name, _frozen(value)) for name, value in given.items() if name not in traced)
             try:
                 hash(options)
@@ -63,4 +69,6 @@ def _frozen(value: Any) -> Any:
     """Lists and arrays as tuples of Python's own numbers."""
     if hasattr(value, "tolist") and not isinstance(value, jax.core.Tracer):
         value = value.tolist()
+    if isinstance(value, float) and math.isnan(value):
+        return math.nan  # A NaN equals nothing, so the cache of programs finds only the very same object.
     return tuple(map(_frozen, value)) if type(value) in (list, tuple) else value

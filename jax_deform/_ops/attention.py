@@ -116,7 +116,7 @@ def multi_scale_deform_attention(
     return sum_points(
         batch,
         geometry,
-        value,
+        batch.reshape(value, geometry.input_pixels, heads * value.shape[-1]),
         _positions(geometry, locations, method),
         batch.reshape(weights, weights.shape[batch.rank], heads, geometry.taps),
         implementation=implementation,

@@ -13,7 +13,6 @@ from jax_deform._core.arrays import (
     accumulation_dtype,
     bias_array,
     check_divides,
-    constant,
     parameter,
     promoted,
     spatial_axes,
@@ -21,7 +20,7 @@ from jax_deform._core.arrays import (
 from jax_deform._core.call import ConvOperands
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Boundary, Geometry, Padding
-from jax_deform._ops.window import tap_positions, window_operands
+from jax_deform._ops.window import expose_lost_taps, window_operands
 from jax_deform._primitives.operations import conv, conv_transpose
 
 
@@ -204,7 +203,7 @@ def deform_conv_transpose(
             f"output_shape {output_shape} does not fit x of shape {x.shape}: with this kernel, strides, padding and"
             f" kernel_dilation, x must have the spatial shape {geometry.output_shape}"
         )
-    offset, mask = _expose_lost_taps(geometry, *window_operands(batch, geometry, features, offset, mask))
+    offset, mask = expose_lost_taps(geometry, *window_operands(batch, geometry, features, offset, mask))
     y = conv_transpose(
         geometry,
         ConvOperands(x, offset, mask, _flat_kernel(batch, kernel)),
@@ -218,16 +217,3 @@ def deform_conv_transpose(
         return y
     wide = accumulation_dtype(y)  # So that the bias gradient is not summed in half precision.
     return (y.astype(wide) + jnp.expand_dims(bias.astype(wide), range(y.ndim - 1))).astype(y.dtype)
-
-
-def _expose_lost_taps(geometry: Geometry, offset: Array, mask: Array | None) -> tuple[Array, Array]:
-    """A tap with a non-finite offset lands nowhere, so a scatter would silently drop it. Give it a NaN mask instead."""
-    finite = jnp.isfinite(offset).all(-1)
-    scale = jnp.where(finite, jnp.float32(1), jnp.nan)
-    if mask is not None:
-        wide = accumulation_dtype(mask)
-        scale = mask.astype(wide) * scale.astype(wide)
-    undisplaced = tap_positions(geometry, jnp.zeros((1,) * (offset.ndim - 1) + (geometry.rank,), jnp.int32))
-    last = constant(geometry.levels[0], jnp.int32, offset.ndim) - 1
-    to_nearest_pixel = jnp.clip(undisplaced, 0, last) - undisplaced
-    return jnp.where(finite[..., None], offset, to_nearest_pixel.astype(offset.dtype)), scale

@@ -1,23 +1,23 @@
-"""Reads an image once for each output pixel: at given positions, or along a flow."""
+"""One sample for each pixel: read at given positions, or read or written along a flow."""
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_deform._core.arguments import choice
+from jax_deform._core.arguments import Ints, choice
 from jax_deform._core.arrays import Batch, accumulation_dtype, promoted, real_array, spatial_axes
 from jax_deform._core.call import GatherOperands
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Boundary, Geometry
+from jax_deform._ops.fill import checked_fill, filled
 from jax_deform._ops.labels import read_exactly
-from jax_deform._ops.sampling import sum_points
-from jax_deform._ops.window import coordinate_count, tap_positions
-from jax_deform._primitives.operations import gather
+from jax_deform._ops.window import coordinate_count, expose_lost_taps, tap_positions
+from jax_deform._primitives import operations
+from jax_deform._primitives.channelwise import Pixels
 
 Method = Literal["linear", "nearest", "cubic", "bilinear", "trilinear", "bicubic"]
 _METHODS = {name: name for name in ("linear", "nearest", "cubic")} | {
@@ -35,25 +35,43 @@ def _nearest(coordinates: Array) -> Array:
     return lax.round(lax.stop_gradient(coordinates), lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
-def _gather_options(method: str, implementation: str | None, reproducible: bool) -> dict[str, Any]:
-    placement = "whole" if method == "nearest" else "any"
-    return {"implementation": implementation, "reproducible": reproducible, "placement": placement}
+def _read(
+    batch: Batch, geometry: Geometry, offset: Array, output_shape: Ints, method: str, fill_value: Any, **options: Any
+) -> Array:
+    """Reads an image of any dtype at `offset`, of shape (*batch, *out, n). The options are those of `gather`."""
+
+    def sample(x: Array) -> Array:
+        operands = GatherOperands(x, offset[..., None, None, :])
+        pixels = Pixels(geometry.levels[0], output_shape)
+        return operations.gather(
+            geometry, operands, pixels, placement="whole" if method == "nearest" else "any", **options
+        )
+
+    keeps_dtype = method == "nearest" and not jnp.issubdtype(batch.array.dtype, jnp.floating)
+    y = read_exactly(sample, batch.array) if keeps_dtype else sample(promoted(batch.array)[0])
+    return filled(y, checked_fill(fill_value, y.dtype), geometry, offset, output_shape)
 
 
-def _read(sample: Callable[[Array], Array], x: Array, method: str) -> Array:
-    """`sample`, which takes only floats, applied to an image of any dtype."""
-    if method == "nearest" and not jnp.issubdtype(x.dtype, jnp.floating):
-        return read_exactly(sample, x)
-    return sample(promoted(x)[0])
+def _checked_positions(batch: Batch, positions: Array) -> Array:
+    rank = positions.shape[-1]
+    try:
+        return batch.operand("positions", positions, dict.fromkeys(spatial_axes(rank, "o")) | {"n": rank})
+    except ValueError as error:
+        if rank == 1 or positions.ndim != batch.rank + 2:
+            raise
+        added, taken = "None, " * (rank - 1), "0, " * (rank - 1)
+        advice = f"For a list of points, pass positions[..., {added}:] and take result[..., {taken}:]"
+        raise ValueError(f"{error}. {advice}") from None
 
 
-@one_program(arrays=("x", "positions"))
+@one_program(arrays=("x", "positions"), scalars=("fill_value",))
 def resample(
     x: ArrayLike,
     positions: ArrayLike,
     *,
     method: Method = "linear",
     boundary: Boundary = "zeros",
+    fill_value: ArrayLike = 0,
     implementation: str | None = None,
     reproducible: bool = False,
 ) -> Array:
@@ -68,12 +86,14 @@ def resample(
             "trilinear" and "bicubic".
         boundary: What lies outside `x`: "zeros", or as in `numpy.pad` "edge", "wrap", "reflect" or "symmetric". One
             string, or one per axis.
+        fill_value: Of shape `()`, and may be traced: what a pixel outside `x` holds on an axis with "zeros". So NaN
+            marks the samples that give weight to such a pixel. A non-finite fill adds nothing to any gradient.
         implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:
         `(*batch, *out, C)`, in the dtype of `x`. An integer or boolean `x` becomes float, except with "nearest", where
-        it keeps its exact values and a non-finite position reads 0.
+        it keeps its exact values and a non-finite position reads `fill_value`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -86,19 +106,14 @@ def resample(
     positions, kind = real_array("positions", positions), _method(method)
     rank = coordinate_count("positions", positions)
     batch = Batch("x", x, [*spatial_axes(rank), "C"])
-    positions = batch.operand("positions", positions, dict.fromkeys(spatial_axes(rank, "o")) | {"n": rank})
+    positions = _checked_positions(batch, positions)
     output_shape = positions.shape[batch.rank : -1]
     geometry = Geometry.points([batch.example_shape[:-1]], math.prod(output_shape), (1,), boundary)
     positions = _nearest(positions) if kind == "nearest" else positions
     geometry = dataclasses.replace(geometry, cubic=kind == "cubic")
-    points = batch.reshape(positions, geometry.output_pixels, 1, 1, rank)
-    options = _gather_options(kind, implementation, reproducible)
-
-    def sample(x: Array) -> Array:
-        return sum_points(batch, geometry, x, points, None, **options)
-
-    y = _read(sample, batch.array, kind)
-    return batch.reshape(y, *output_shape, batch.example_shape[-1])
+    offset = batch.reshape(positions, *geometry.output_shape, rank)
+    options = {"implementation": implementation, "reproducible": reproducible}
+    return _read(batch, geometry, offset, output_shape, kind, fill_value, **options)
 
 
 def _to_nearest_pixel(batch: Batch, geometry: Geometry, flow: Array) -> Array:
@@ -110,13 +125,25 @@ def _to_nearest_pixel(batch: Batch, geometry: Geometry, flow: Array) -> Array:
     return jnp.where(odd & (jnp.abs(flow - rounded) == 0.5), 2 * flow - rounded, rounded)
 
 
-@one_program(arrays=("x", "flow"))
+def _checked_flow(x: ArrayLike, flow: ArrayLike, method: str, boundary: Boundary) -> tuple[Batch, Geometry, Array]:
+    flow = real_array("flow", flow)
+    rank = coordinate_count("flow", flow)
+    batch = Batch("x", x, [*spatial_axes(rank), "C"])
+    geometry = Geometry.window(batch.example_shape[:-1], 1, boundary=boundary)
+    axes: dict[str, int | None] = dict(zip(spatial_axes(rank), geometry.output_shape, strict=True))
+    flow = batch.operand("flow", flow, axes | {"n": rank}, shared=rank)
+    flow = _to_nearest_pixel(batch, geometry, flow) if method == "nearest" else flow
+    return batch, dataclasses.replace(geometry, cubic=method == "cubic"), flow
+
+
+@one_program(arrays=("x", "flow"), scalars=("fill_value",))
 def warp(
     x: ArrayLike,
     flow: ArrayLike,
     *,
     method: Method = "linear",
     boundary: Boundary = "zeros",
+    fill_value: ArrayLike = 0,
     implementation: str | None = None,
     reproducible: bool = False,
 ) -> Array:
@@ -131,12 +158,14 @@ def warp(
             "trilinear" and "bicubic".
         boundary: What lies outside `x`: "zeros", or as in `numpy.pad` "edge", "wrap", "reflect" or "symmetric". One
             string, or one per axis.
+        fill_value: Of shape `()`, and may be traced: what a pixel outside `x` holds on an axis with "zeros". So NaN
+            marks the samples that give weight to such a pixel. A non-finite fill adds nothing to any gradient.
         implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:
         `(*batch, *in, C)`, in the dtype of `x`. An integer or boolean `x` becomes float, except with "nearest", where
-        it keeps its exact values and a non-finite flow reads 0.
+        it keeps its exact values and a non-finite flow reads `fill_value`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -146,17 +175,48 @@ def warp(
         >>> warp(x, flow, boundary="edge").tolist()
         [[[15.0], [30.0], [40.0]]]
     """
-    flow, kind = real_array("flow", flow), _method(method)
-    rank = coordinate_count("flow", flow)
-    batch = Batch("x", x, [*spatial_axes(rank), "C"])
-    geometry = Geometry.window(batch.example_shape[:-1], 1, boundary=boundary)
-    axes: dict[str, int | None] = dict(zip(spatial_axes(rank), geometry.output_shape, strict=True))
-    flow = batch.operand("flow", flow, axes | {"n": rank}, shared=rank)
-    flow = _to_nearest_pixel(batch, geometry, flow) if kind == "nearest" else flow
-    geometry = dataclasses.replace(geometry, cubic=kind == "cubic")
+    kind = _method(method)
+    batch, geometry, flow = _checked_flow(x, flow, kind, boundary)
+    options = {"implementation": implementation, "reproducible": reproducible}
+    return _read(batch, geometry, flow, geometry.output_shape, kind, fill_value, **options)
 
-    def sample(x: Array) -> Array:
-        operands = GatherOperands(batch.reshape(x, geometry.input_pixels, x.shape[-1]), flow[..., None, None, :])
-        return gather(geometry, operands, **_gather_options(kind, implementation, reproducible))
 
-    return _read(sample, batch.array, kind)
+@one_program(arrays=("x", "flow"))
+def splat(
+    x: ArrayLike,
+    flow: ArrayLike,
+    *,
+    method: Method = "linear",
+    boundary: Boundary = "zeros",
+    implementation: str | None = None,
+    reproducible: bool = False,
+) -> Array:
+    """Forward warping: pixel `q` adds `x[q]` to the pixels around `q + flow[q]`. It is the adjoint of `warp` in `x`.
+
+    Nothing is normalised. A pixel whose flow is NaN or infinite writes NaN to its own place.
+
+    Args:
+        x: `(*batch, *in, C)`: the image to move, with `n` spatial axes.
+        flow: `(*batch, *in, n)`, in pixels and array-axis order: (dy, dx) in 2-D. Batch and `in` axes may be 1.
+        method: "linear", "nearest" (which gives the flow no gradient) or "cubic", as in `resample`. Also "bilinear",
+            "trilinear" and "bicubic".
+        boundary: Where a write outside the image goes. "zeros" drops it; "edge", "wrap", "reflect" and "symmetric"
+            send it to the pixel that `warp` would read. One string, or one per axis.
+        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        reproducible: Whether the result and gradients on CUDA must have the same bits on every run. The CPU kernels'
+            always do.
+
+    Returns:
+        `(*batch, *in, C)`, in the dtype of `x`. An integer or boolean `x` becomes float.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jax_deform import splat
+        >>> x = jnp.array([[10.0, 20.0, 40.0]])[..., None]
+        >>> flow = jnp.array([[[0.0, 0.5]]])  # Every pixel moves half a pixel to its right.
+        >>> splat(x, flow).tolist()
+        [[[5.0], [15.0], [30.0]]]
+    """
+    batch, geometry, flow = _checked_flow(x, flow, _method(method), boundary)
+    operands = GatherOperands(promoted(batch.array)[0], *expose_lost_taps(geometry, flow[..., None, None, :], None))
+    return operations.splat(geometry, operands, implementation=implementation, reproducible=reproducible)

@@ -1,7 +1,5 @@
 """Weighted sums of samples: at free positions, and in a moving window."""
 
-import math
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -12,7 +10,13 @@ from jax_deform._core.call import GatherOperands, Placement
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Boundary, Geometry, Padding
 from jax_deform._ops.window import coordinate_count, window_operands
+from jax_deform._primitives.channelwise import Pixels
 from jax_deform._primitives.operations import gather
+
+
+def as_one_row(batch: Batch, geometry: Geometry, array: Array) -> Array:
+    """(*batch, Q, ...) as (*batch, *out, ...), for a `Geometry.points`."""
+    return jnp.expand_dims(array, range(batch.rank, batch.rank + geometry.rank - 1))
 
 
 def sum_points(
@@ -26,21 +30,31 @@ def sum_points(
     reproducible: bool,
     placement: Placement = "any",
 ) -> Array:
-    """`gather` on a `Geometry.points`: positions (*batch, Q, G, P, n) -> (*batch, Q, C)."""
-    channels = math.prod(x.shape[batch.rank :]) // geometry.input_pixels
-    unit_axes = range(batch.rank, batch.rank + geometry.rank - 1)
-    operands = GatherOperands(
-        batch.reshape(x, geometry.input_pixels, channels),
-        jnp.expand_dims(positions, unit_axes),
-        None if weights is None else jnp.expand_dims(weights, unit_axes),
+    """`gather` on a `Geometry.points`: x (*batch, *pixels, C) and positions (*batch, Q, G, P, n) -> (*batch, Q, C)."""
+    mask = None if weights is None else as_one_row(batch, geometry, weights)
+    operands = GatherOperands(x, as_one_row(batch, geometry, positions), mask)
+    pixels = Pixels(x.shape[batch.rank : -1], (geometry.output_pixels,))
+    return gather(
+        geometry, operands, pixels, implementation=implementation, reproducible=reproducible, placement=placement
     )
-    y = gather(geometry, operands, implementation=implementation, reproducible=reproducible, placement=placement)
-    return batch.reshape(y, geometry.output_pixels, channels)
 
 
 def check_has_points(name: str, array: Array) -> None:
     if array.shape[-2] == 0:
         raise ValueError(f"{name} must hold at least one point for each query, got shape {array.shape}")
+
+
+def checked_points(x: ArrayLike, positions: ArrayLike, boundary: Boundary) -> tuple[Batch, Geometry, Array]:
+    """For an image, and positions of shape (*batch, Q, G, P, n)."""
+    positions = real_array("positions", positions)
+    rank = coordinate_count("positions", positions)
+    batch = Batch("x", x, [*spatial_axes(rank), "C"])
+    positions = batch.operand("positions", positions, {"Q": None, "G": None, "P": None, "n": rank})
+    queries, groups, points, _ = positions.shape[batch.rank :]
+    check_has_points("positions", positions)
+    what = f"G, the number of groups in positions of shape {positions.shape},"
+    check_divides(what, groups, batch.example_shape[-1], "the channels")
+    return batch, Geometry.points([batch.example_shape[:-1]], queries, (points,), boundary), positions
 
 
 @one_program(arrays=("x", "positions", "weights"))
@@ -76,17 +90,10 @@ def deform_sample(
         >>> deform_sample(x, positions, jnp.array([[[1.0, 2.0]]])).tolist()  # 1 * 10 + 2 * 30
         [[70.0]]
     """
-    positions = real_array("positions", positions)
-    rank = coordinate_count("positions", positions)
-    batch = Batch("x", x, [*spatial_axes(rank), "C"])
-    positions = batch.operand("positions", positions, {"Q": None, "G": None, "P": None, "n": rank})
-    queries, groups, points, _ = positions.shape[batch.rank :]
-    check_has_points("positions", positions)
-    what = f"G, the number of groups in positions of shape {positions.shape},"
-    check_divides(what, groups, batch.example_shape[-1], "the channels")
+    batch, geometry, positions = checked_points(x, positions, boundary)
     if weights is not None:
+        queries, groups, points, _ = positions.shape[batch.rank :]
         weights = batch.operand("weights", weights, {"Q": queries, "G": groups, "P": points}, shared=1)
-    geometry = Geometry.points([batch.example_shape[:-1]], queries, (points,), boundary)
     (x,) = promoted(batch.array)
     return sum_points(batch, geometry, x, positions, weights, implementation=implementation, reproducible=reproducible)
 
@@ -140,5 +147,5 @@ def deform_aggregate(
     geometry = Geometry.window(batch.example_shape[:-1], kernel_size, strides, padding, kernel_dilation, boundary)
     offset, mask = window_operands(batch, geometry, channels, offset, real_array("weights", weights), "weights")
     (x,) = promoted(batch.array)
-    operands = GatherOperands(batch.reshape(x, geometry.input_pixels, channels), offset, mask)
-    return gather(geometry, operands, implementation=implementation, reproducible=reproducible)
+    operands, pixels = GatherOperands(x, offset, mask), Pixels(geometry.levels[0], geometry.output_shape)
+    return gather(geometry, operands, pixels, implementation=implementation, reproducible=reproducible)

@@ -7,7 +7,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import IntOrInts, spatial_shape
-from jax_deform._core.arrays import Batch, accumulation_dtype, check_divides, promoted, real_array, spatial_axes
+from jax_deform._core.arrays import (
+    Batch,
+    accumulation_dtype,
+    check_divides,
+    constant,
+    promoted,
+    real_array,
+    spatial_axes,
+)
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Geometry, Padding
 
@@ -45,6 +53,19 @@ def tap_positions(geometry: Geometry, offset: Array) -> Array:
         base = geometry.tap_coordinates(axis).astype(offset.dtype)
         positions.append(jnp.expand_dims(base, range(offset.ndim - 1 - base.ndim)) + offset[..., axis])
     return jnp.stack(jnp.broadcast_arrays(*positions), axis=-1)
+
+
+def expose_lost_taps(geometry: Geometry, offset: Array, mask: Array | None) -> tuple[Array, Array]:
+    """A tap with a non-finite offset lands nowhere, so a scatter would silently drop it. Give it a NaN mask instead."""
+    finite = jnp.isfinite(offset).all(-1)
+    scale = jnp.where(finite, jnp.float32(1), jnp.nan)
+    if mask is not None:
+        wide = accumulation_dtype(mask)
+        scale = mask.astype(wide) * scale.astype(wide)
+    undisplaced = tap_positions(geometry, jnp.zeros((1,) * (offset.ndim - 1) + (geometry.rank,), jnp.int32))
+    last = constant(geometry.levels[0], jnp.int32, offset.ndim) - 1
+    to_nearest_pixel = jnp.clip(undisplaced, 0, last) - undisplaced
+    return jnp.where(finite[..., None], offset, to_nearest_pixel.astype(offset.dtype)), scale
 
 
 @one_program(arrays=("offset",))

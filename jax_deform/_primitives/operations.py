@@ -1,36 +1,54 @@
-"""The operations that every operator reduces to: `gather`, `conv`, `conv_transpose` and `pool`.
+"""The operations that every operator reduces to: `gather`, `conv`, their adjoints, and `pool`.
 
 `jax_deform._core.call` and `regions` give the operands' shapes.
 """
 
 import dataclasses
+import math
 
-import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_deform._backends.protocol import Backend
 from jax_deform._core.arguments import Ints, checked_implementation, flag, matmul_precision
-from jax_deform._core.arrays import sum_to
 from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients, Placement
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.limits import check_column
 from jax_deform._core.regions import Pooling, PoolOperands
-from jax_deform._primitives import rules
+from jax_deform._primitives import adjoints, rules
+from jax_deform._primitives.channelwise import Channelwise, Pixels
 from jax_deform._primitives.operation import Operation
 
 
 def gather(
     geometry: Geometry,
     operands: GatherOperands,
+    pixels: Pixels | None = None,
     *,
     implementation: str | None,
     reproducible: bool,
     placement: Placement = "any",
 ) -> Array:
-    """Each channel's weighted samples, summed over the taps."""
-    check_column(geometry.taps, operands.x.shape[-1])
+    """Each channel's weighted samples, summed over the taps. Without `pixels`, the shapes are a back end's."""
+    pixels = pixels or Pixels((geometry.input_pixels,), geometry.output_shape)
     call = Call(geometry, reproducible=flag("reproducible", reproducible), placement=placement)
-    return rules.apply(_Gather(call, checked_implementation(implementation)), operands)
+    return _apply_channelwise(_Gather(call, checked_implementation(implementation), pixels), operands)
+
+
+def splat(geometry: Geometry, operands: GatherOperands, *, implementation: str | None, reproducible: bool) -> Array:
+    """The adjoint of `gather` in x. So x is (*out, C), and the result is (*in, C)."""
+    pixels = Pixels(geometry.output_shape, geometry.levels[0])
+    call = Call(geometry, reproducible=flag("reproducible", reproducible))
+    return _apply_channelwise(_Splat(call, checked_implementation(implementation), pixels), operands)
+
+
+def correlate(geometry: Geometry, operands: ConvOperands, *, implementation: str | None, reproducible: bool) -> Array:
+    """Each weighted sample's dot product with its group's part of the kernel, to (*out, G, K).
+
+    Here every output pixel has a kernel of its own, so that is (*out, C). There is no bias.
+    """
+    check_column(geometry.taps, operands.x.shape[-1])
+    call = Call(geometry, reproducible=flag("reproducible", reproducible))
+    return rules.apply(_Correlate(call, checked_implementation(implementation)), operands)
 
 
 def conv(
@@ -78,19 +96,56 @@ def _conv_call(
     return Call(geometry, feature_groups, matmul_precision(precision), flag("reproducible", reproducible))
 
 
-class _Gather(Operation[GatherOperands]):
+def _apply_channelwise(operation: Channelwise, operands: GatherOperands) -> Array:
+    check_column(operation.call.geometry.taps, math.prod(operation.channel_shape(operands)))
+    return rules.apply(operation, operands)
+
+
+class _Gather(Channelwise):
     name = "gather"
 
-    def result_shape(self, operands: GatherOperands) -> Ints:
-        return (*self.call.geometry.output_shape, operands.x.shape[-1])
+    @property
+    def flat_pixels(self) -> Pixels:
+        return Pixels((self.call.geometry.input_pixels,), self.call.geometry.output_shape)
 
-    def forward(self, backend: Backend, operands: GatherOperands, y: ShapeDtypeStruct) -> Array:
+    def flat_forward(self, backend: Backend, operands: GatherOperands, y: ShapeDtypeStruct) -> Array:
         return backend.gather(self.call, operands, y)
 
-    def gradients(
+    def flat_gradients(
         self, backend: Backend, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
     ) -> Gradients[Array]:
         return backend.gather_gradients(self.call, operands, cotangent, wanted)
+
+
+class _Splat(Channelwise):
+    name = "splat"
+
+    @property
+    def flat_pixels(self) -> Pixels:
+        return Pixels(self.call.geometry.output_shape, (self.call.geometry.input_pixels,))
+
+    def flat_forward(self, backend: Backend, operands: GatherOperands, y: ShapeDtypeStruct) -> Array:
+        return adjoints.forward(backend.gather_gradients, self.call, operands, y)
+
+    def flat_gradients(
+        self, backend: Backend, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
+    ) -> Gradients[Array]:
+        return adjoints.gradients(backend.gather, backend.gather_gradients, self.call, operands, cotangent, wanted)
+
+
+class _Correlate(Operation[ConvOperands]):
+    name = "deform_correlate"
+
+    def result_shape(self, operands: ConvOperands) -> Ints:
+        return (*self.call.geometry.output_shape, *operands.offset.shape[-3:-1])
+
+    def forward(self, backend: Backend, operands: ConvOperands, y: ShapeDtypeStruct) -> Array:
+        return adjoints.correlation(backend, self.call, operands, y.shape)
+
+    def gradients(
+        self, backend: Backend, operands: ConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
+    ) -> Gradients[Array]:
+        return adjoints.correlation_gradients(backend, self.call, operands, cotangent, wanted)
 
 
 class _Pool(Operation[PoolOperands]):
@@ -124,26 +179,15 @@ class _Conv(Operation[ConvOperands]):
 
 
 class _ConvTranspose(Operation[ConvOperands]):
-    """`conv` with the image and the cotangent exchanged, so a back end needs no code of its own for it."""
-
     name = "conv_transpose"
 
     def result_shape(self, operands: ConvOperands) -> Ints:
         return (self.call.geometry.input_pixels, operands.kernel.shape[-2] * self.call.feature_groups)
 
     def forward(self, backend: Backend, operands: ConvOperands, y: ShapeDtypeStruct) -> Array:
-        unread = jnp.zeros(y.shape, operands.x.dtype)
-        result = backend.conv_gradients(self.call, operands._replace(x=unread), operands.x, Gradients(x=y)).x
-        assert result is not None
-        return result
+        return adjoints.forward(backend.conv_gradients, self.call, operands, y)
 
     def gradients(
         self, backend: Backend, operands: ConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
     ) -> Gradients[Array]:
-        exchanged, others = operands._replace(x=cotangent), wanted._replace(x=None)
-        gradients = backend.conv_gradients(self.call, exchanged, operands.x, others) if others.names else Gradients()
-        if wanted.x is None:
-            return gradients
-        batch = self.call.batch_shape(exchanged)
-        unshared = ShapeDtypeStruct(batch + wanted.x.shape[len(batch) :], wanted.x.dtype)
-        return gradients._replace(x=sum_to(backend.conv(self.call, exchanged, unshared), wanted.x.shape))
+        return adjoints.gradients(backend.conv, backend.conv_gradients, self.call, operands, cotangent, wanted)

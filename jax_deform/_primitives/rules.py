@@ -28,7 +28,7 @@ from jax_deform._backends import registry
 from jax_deform._core.arguments import Ints
 from jax_deform._core.call import Gradients, Operands, OperandsT
 from jax_deform._core.limits import check_batch
-from jax_deform._primitives import derivatives, symbolic_limits
+from jax_deform._primitives import derivatives, folding, symbolic_limits
 from jax_deform._primitives.operation import Operation
 from jax_deform._primitives.shards import automatic_devices, run_in_shards
 
@@ -66,6 +66,12 @@ class _Pass:
 
     def inputs(self, leaves: Sequence) -> _Inputs:
         return self.structure.unflatten(leaves)
+
+    @property
+    def input_names(self) -> list[folding.Name]:
+        """For each leaf. An operand and its tangent have one name, and cotangents have none."""
+        paths = jax.tree.leaves_with_path(self.inputs(range(self.structure.num_leaves)))
+        return [path[1].name if len(path) > 1 else None for path, _ in paths]
 
 
 def _bind(primitive: Primitive, operation: Operation, inputs: _Inputs, wanted: tuple[str, ...] = ()) -> list[Array]:
@@ -198,16 +204,25 @@ def _check_linear(of: _Pass, names: tuple[str, ...], in_cotangent: bool) -> None
 
 
 def _batch(primitive: Primitive, axis: Any, leaves: Sequence, dims: Sequence, *, of: _Pass) -> tuple:
-    """The mapped axis becomes a batch axis. An unmapped operand is copied only to get one derivative per element."""
-    mapped = any(dim is not None for dim in dims)
-    if mapped:
-        # An operand and its tangent share a name, so both get the same shape. A cotangent's name is None.
-        names = [path[1].name if len(path) > 1 else None for path, _ in jax.tree.leaves_with_path(of.inputs(leaves))]
-        whole = {None, *of.wanted, *(name for name, dim in zip(names, dims, strict=True) if dim is not None)}
-        sizes = [(axis.size, axis.explicit_mesh_axis) if name in whole else (1, None) for name in names]
-        leaves = [batching.bdim_at_front(a, dim, *size) for a, dim, size in zip(leaves, dims, sizes, strict=True)]
+    """The mapped axis becomes a batch axis, or else folds into the channels.
+
+    An unmapped operand is copied only to get one derivative per element, or to keep the shape of its mapped tangent.
+    """
+    if all(dim is None for dim in dims):
+        results = primitive.bind(*leaves, of=of)
+        return results, [None] * len(results)
+    inputs = list(zip(of.input_names, leaves, dims, strict=True))
+    varying = {None, *of.wanted, *(name for name, _, dim in inputs if dim is not None)}
+    examples = of.inputs([folding.type_without(leaf, dim) for _, leaf, dim in inputs]).operands
+    is_last = any(name == "x" and dim == leaf.ndim - 1 for name, leaf, dim in inputs)
+    if operation := folding.folded(of.operation, examples, varying, axis, is_last):
+        leaves = [folding.at_back(leaf, dim, axis.size) if name in varying else leaf for name, leaf, dim in inputs]
+        results = primitive.bind(*leaves, of=dataclasses.replace(of, operation=operation))
+        return results, [result.ndim - 1 for result in results]
+    sizes = dict.fromkeys(varying, (axis.size, axis.explicit_mesh_axis))
+    leaves = [batching.bdim_at_front(leaf, dim, *sizes.get(name, (1, None))) for name, leaf, dim in inputs]
     results = primitive.bind(*leaves, of=of)
-    return results, [0 if mapped else None] * len(results)
+    return results, [0] * len(results)
 
 
 def _lower_with(function: Callable[..., Sequence[Array]], ctx: Any, *values: Any) -> Any:
@@ -221,6 +236,7 @@ def _lower_pass(platform: str | None, ctx: Any, *values: Any, of: _Pass) -> Any:
     others = (name for name in ctx.platforms or ctx.module_context.platforms if name not in registry.NATIVE)
     backend = registry.choose(platform or ", ".join(others), of.operation.implementation)
     types = [ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_out]
+    devices = automatic_devices(ctx)
 
     def on_shards(shards: Ints, leaves: Sequence[Array], types: Sequence[ShapeDtypeStruct]) -> list[Array]:
         operation = dataclasses.replace(of.operation, call=dataclasses.replace(of.operation.call, shards=shards))
@@ -230,11 +246,16 @@ def _lower_pass(platform: str | None, ctx: Any, *values: Any, of: _Pass) -> Any:
         gradients = operation.gradients(backend, inputs.operands, inputs.cotangent, _named(of.wanted, types))
         return [getattr(gradients, name) for name in of.wanted]
 
-    def whole(first: Array, *others: Array) -> list[Array]:
-        leaves = [symbolic_limits.checked(of.operation.call.geometry, first), *others]
+    def on_batch(leaves: Sequence[Array], types: Sequence[ShapeDtypeStruct]) -> list[Array]:
         batch = of.operation.call.batch_shape(*of.inputs(leaves))
         copies = backend.makes_custom_calls or bool(of.wanted)
-        return run_in_shards(on_shards, leaves, types, batch, automatic_devices(ctx), copies)
+        return run_in_shards(on_shards, leaves, types, batch, devices, copies)
+
+    def whole(first: Array, *others: Array) -> list[Array]:
+        leaves = [symbolic_limits.checked(of.operation.call.geometry, first), *others]
+        inputs = list(zip(of.input_names, leaves, strict=True))
+        results = list(zip(of.wanted or [None], types, strict=True))
+        return folding.run_unfolded_if_divisible(on_batch, of.operation, inputs, results, devices)
 
     return _lower_with(whole, ctx, *values)
 

@@ -1,11 +1,21 @@
-"""A way over from PyTorch: operators in other projects' layouts, and loaders for their weights. It imports no torch."""
+"""Operators with other libraries' signatures, and loaders for PyTorch's weights. It imports no torch."""
 
 from jax_deform.compat._grid_sample import grid_sample
+from jax_deform.compat._map_coordinates import map_coordinates
 from jax_deform.compat._operators import dcnv3, dcnv4, deform_conv2d
 from jax_deform.compat._roi_align import roi_align
 from jax_deform.compat._state import convert_torch_state, load_torch_state
 
-__all__ = ["convert_torch_state", "dcnv3", "dcnv4", "deform_conv2d", "grid_sample", "load_torch_state", "roi_align"]
+__all__ = [
+    "convert_torch_state",
+    "dcnv3",
+    "dcnv4",
+    "deform_conv2d",
+    "grid_sample",
+    "load_torch_state",
+    "map_coordinates",
+    "roi_align",
+]
 
 
 def __dir__() -> list[str]:

@@ -68,7 +68,9 @@ class _Forward(PrimitiveLeafPlugin):
             if not is_static(*(sizes := call.geometry.levels[0])):
                 y *= guarded(sizes, graph.constant(1, y.dtype))
         elif name == "gather":
-            y = _operations.gather(call, sampled)
+            channels = math.prod(sampled.x.shape[1 + len(of.operation.pixels.of_x) :])
+            flat = sampled.x.reshape(sampled.x.shape[0], call.geometry.input_pixels, channels)
+            y = _operations.gather(call, sampled._replace(x=flat))
         else:
             kernel, bias = (examples(variable, may_be_shared=True) for variable in (variables.kernel, variables.bias))
             y = _operations.conv(call, sampled, kernel, bias)
@@ -79,7 +81,7 @@ def _check(name: str, call: Call, result_shape: tuple) -> None:
     if name == "conv_transpose":
         raise NotImplementedError("deform_conv_transpose and the DeformConvTranspose layers cannot be exported to ONNX")
     if name not in ("gather", "conv", "pool"):
-        raise NotImplementedError(f"the operation {name} of jax_deform cannot be exported to ONNX")
+        raise NotImplementedError(f"jax_deform.{name} cannot be exported to ONNX")
     if any(call.geometry.derivatives):
         raise NotImplementedError(_NO_DERIVATIVES)
     if name == "pool" and not may_be_short(sizes := call.geometry.levels[0]):

@@ -57,7 +57,7 @@ def test_offsets_and_weights_keep_their_own_dtypes(build, data, offset, weights)
 
 
 @pytest.mark.parametrize(("data", "others"), [("bfloat16", "float32"), ("float32", "bfloat16")])
-@op.each("transposed", "attention", "roi_align", "gated_depth")
+@op.each("transposed", "splat", "correlate", "attention", "roi_align", "gated_depth")
 def test_mixed_precision(build, data, others):
     check(mixed(build(), data, others))
 

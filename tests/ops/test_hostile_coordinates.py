@@ -33,7 +33,7 @@ def test_the_largest_finite_coordinates_give_finite_results(build, implementatio
     assert all(np.isfinite(gradient).all() for gradient in gradients.values())
 
 
-@op.each("conv", "sample", "aggregate", "cubic", "warp", "attention", "psroi_pool")
+@op.each("conv", "sample", "aggregate", "cubic", "warp", "splat", "correlate", "attention", "psroi_pool")
 def test_samples_far_outside_are_zero(build, implementation):
     case = build()
     far = np.resize(np.float32(DIVERGED), case.arrays[case.coordinates].shape)
@@ -53,7 +53,7 @@ def test_a_non_finite_coordinate_spoils_only_its_own_position(build, value, impl
     clean_y, clean_gradients = run(case, implementation)
     spoilt = np.isnan(y).any(-1)
     assert 1 <= spoilt.sum() <= (2 if "group_size" in case.options else 1)  # One of its offsets moves two bins.
-    if build is not op.transposed:  # Its lost tap is missing from the pixels where it did land.
+    if build not in (op.transposed, op.splat):  # A lost tap is missing from the pixels where it did land.
         assert_equal(y[~spoilt], clean_y[~spoilt])
     for name in set(case.batched) & set(gradients):
         assert_close(gradients[name][1], clean_gradients[name][1], what=name)

@@ -84,16 +84,16 @@ def geometries(draw):
     window = draw(windows(rank))
     if name in op.WITH_ANY_RANK:
         arguments["boundary"] = draw(per_axis(rank, one_of("zeros", *op.BOUNDARIES)))
-    if name == "warp":
+    if name in ("warp", "splat"):
         arguments["method"] = draw(one_of("linear", "linear", "nearest", "cubic"))
-    if name in (*op.WITH_QUERIES, "warp"):
+    if name in (*op.WITH_QUERIES, "warp", "splat"):
         arguments["size"] = window["size"]
     elif name == "equi":
         size = window["size"][0], window["size"][1] + 2 * window["window"][1]
         arguments |= {"size": size, "window": window["window"], "strides": window["strides"]}
     else:
         arguments |= window
-    if name in ("sample", "attention"):
+    if name in ("sample", "correlate", "attention"):
         arguments |= {"queries": draw(st.integers(1, 20)), "points": draw(st.integers(1, 5))}
     if name == "attention":
         arguments["smaller"] = tuple(draw(st.lists(per_axis(2, st.integers(1, 5)), max_size=3)))

@@ -1,10 +1,12 @@
 """What is particular to `resample`, `warp` and attention's variants."""
 
+import re
+
 import numpy as np
 import pytest
 from support import operators as op
 from support.case import Case
-from support.checks import assert_equal, forward
+from support.checks import assert_close, assert_equal, forward
 
 import jax_deform
 
@@ -61,3 +63,14 @@ def test_attention_reads_the_centre_of_a_volume(implementation):
         implementation=implementation,
     )
     assert_equal(y, np.array([[3.5]]))
+
+
+@pytest.mark.parametrize("size", [(4, 5), (3, 4, 2)], ids=str)
+def test_the_error_for_a_list_of_points_shows_the_reshape_that_mends_it(size):
+    case = op.sample(size=size, groups=1, points=1).replace(weights=None)
+    x, points = case.arrays["x"], case.arrays["positions"][:, :, 0, 0]
+    with pytest.raises(ValueError, match="positions must have shape") as error:
+        jax_deform.resample(x, points)
+    passed, taken = re.search("For a list of points, pass (.+) and take (.+)", str(error.value)).groups()
+    result = jax_deform.resample(x, eval(passed, {"positions": points}))
+    assert_close(eval(taken, {"result": result}), case.analytic()[0])

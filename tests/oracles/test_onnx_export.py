@@ -184,6 +184,8 @@ def test_an_export_leaves_later_calls_alone():
             [(4, 2), (4, 1, 1, 1)],
             "deform_conv_transpose",
         ),
+        (jd.splat, [(4, 2), (4, 1)], "splat"),
+        (jd.deform_correlate, [(4, 2), (3, 1, 2, 1), (3, 2)], "deform_correlate"),
         (lambda x, flow: jax.jvp(partial(jd.warp, x), (flow,), (flow,))[1], [IMAGE, (5, 6, 2)], "derivative"),
     ],
 )

@@ -130,16 +130,19 @@ def deform_aggregate(x, offset, weights, kernel_size, boundary="zeros", **window
     return _weighted_sum(x, base, offset, weights, boundary, ("x", "offset", "weights"))
 
 
-def _read_once(x, base, offset, name, method="linear", boundary="zeros"):
+def _read_once(x, base, offset, name, method="linear", boundary="zeros", fill_value=0):
+    """A finite fill is the same as a fill of 0 on an image that is lower by that much."""
     if method == "nearest":
         offset = np.where(np.abs(offset) < 2**40, np.rint(base + offset) - base, offset)
-    y, pull = _interpolate(x, base[..., None, None, :], offset[..., None, None, :], boundary, method == "cubic")
+    y, pull = _interpolate(
+        x - fill_value, base[..., None, None, :], offset[..., None, None, :], boundary, method == "cubic"
+    )
 
     def pullback(ct):
         dx, doffset = pull(ct[..., None, None, :])
         return {"x": dx, name: doffset[..., 0, 0, :] * (method != "nearest")}
 
-    return y[..., 0, 0, :], pullback
+    return y[..., 0, 0, :] + fill_value, pullback
 
 
 def resample(x, positions, **options):
@@ -148,6 +151,26 @@ def resample(x, positions, **options):
 
 def warp(x, flow, **options):
     return _read_once(x, np.moveaxis(np.indices(x.shape[:-1]), 0, -1), flow, "flow", **options)
+
+
+def splat(x, flow, **options):
+    def pullback(ct):
+        dx, pull = warp(ct, flow, **options)
+        return pull(x) | {"x": dx}
+
+    y = warp(x, flow, **options)[1](x)["x"]
+    return np.where(np.isfinite(flow).all(-1, keepdims=True), y, np.nan), pullback
+
+
+def deform_correlate(x, positions, query, boundary="zeros"):
+    samples, pull = _interpolate(x, 0, positions, boundary)
+    grouped = query.reshape(*samples.shape[:2], 1, samples.shape[-1])
+
+    def pullback(ct):
+        dx, dpositions = pull(ct[..., None] * grouped)
+        return {"x": dx, "positions": dpositions, "query": (ct[..., None] * samples).sum(2).reshape(query.shape)}
+
+    return (samples * grouped).sum(-1), pullback
 
 
 def multi_scale_deform_attention(value, spatial_shapes, locations, weights, points_per_level=None, method="linear"):

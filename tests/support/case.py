@@ -10,7 +10,7 @@ import jax_deform
 from support import analytic, loops
 
 PARAMETERS = ("kernel", "bias")  # The arguments without batch axes.
-DATA = ("x", "value", *PARAMETERS)  # The arguments that decide the result's dtype.
+DATA = ("x", "value", "query", *PARAMETERS)  # The arguments that decide the result's dtype.
 
 
 def subsets(names):

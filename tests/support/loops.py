@@ -99,6 +99,23 @@ def warp(x, flow, **options):
     return resample(x, np.moveaxis(np.indices(x.shape[:-1]), 0, -1) + flow, **options)
 
 
+def splat(x, flow, method="linear", boundary="zeros"):
+    y, targets = np.zeros(x.shape), np.moveaxis(np.indices(x.shape[:-1]), 0, -1) + flow
+    for q in np.ndindex(x.shape[:-1]):
+        target = np.rint(targets[q]) if method == "nearest" else targets[q]
+        for pixel, share in _corners(x.shape[:-1], target, boundary, method == "cubic"):
+            y[pixel] += share * x[q]
+    return y
+
+
+def deform_correlate(x, positions, query, boundary="zeros"):
+    y = np.zeros(positions.shape[:-1])
+    for q, c, p in np.ndindex(*query.shape, y.shape[-1]):
+        g = c // (x.shape[-1] // y.shape[1])
+        y[q, g, p] += query[q, c] * _read(x[..., c], positions[q, g, p], boundary)
+    return y
+
+
 def multi_scale_deform_attention(value, spatial_shapes, locations, weights, points_per_level=None, method="linear"):
     y, starts = np.zeros((len(locations), *value.shape[1:])), np.cumsum([0, *map(math.prod, spatial_shapes)])
     levels = np.repeat(range(len(spatial_shapes)), points_per_level or weights.shape[-1])

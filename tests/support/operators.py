@@ -5,6 +5,7 @@ Where an operator computes positions from its arguments, those are short binary 
 exact, so float32 and the float64 oracle agree on which side of a pixel's centre or an image's edge they fall.
 """
 
+import dataclasses
 import functools
 import math
 
@@ -76,6 +77,16 @@ def warp(batch=(2,), size=(4, 5), channels=4, seed=0, **options):
     return _case("warp", batch, arrays, options)
 
 
+def splat(*args, **options):
+    return dataclasses.replace(warp(*args, **options), operator="splat")
+
+
+def correlate(batch=(2,), size=(4, 5), channels=4, seed=0, queries=7, **options):
+    case = sample(batch, size, channels, seed, queries=queries, **options).replace(weights=None)
+    query = np.random.default_rng([seed, 1]).normal(size=(*batch, queries, channels))
+    return _case("deform_correlate", batch, case.arrays | {"query": query}, case.options)
+
+
 def attention(batch=(2,), size=(4, 5), channels=4, seed=0, groups=2, queries=7, points=3, smaller=((3, 2),), **options):
     rng, levels, counts = np.random.default_rng(seed), (size, *smaller), options.get("points_per_level")
     shape = (*batch, queries, groups, *([sum(counts)] if counts else [len(levels), points]))
@@ -133,6 +144,8 @@ OPERATORS = {
     "aggregate": aggregate,
     "cubic": functools.partial(resample, method="cubic"),
     "warp": warp,
+    "splat": splat,
+    "correlate": correlate,
     "attention": attention,
     "psroi_pool": psroi_pool,
     "roi_align": roi_align,
@@ -142,12 +155,15 @@ OPERATORS = {
     "gated_depth": functools.partial(depth, gated=True),
 }
 WITH_COORDINATES = tuple(name for name in OPERATORS if name != "equi")
-WITH_ANY_RANK = ("conv", "transposed", "sample", "aggregate", "cubic", "warp")  # These also take `boundary`.
+# These also take `boundary`.
+WITH_ANY_RANK = ("conv", "transposed", "sample", "aggregate", "cubic", "warp", "splat", "correlate")
 WITH_KERNEL = ("conv", "transposed", "equi", "depth", "gated_depth")
 # Leaves out those that share nearly all their code with another, for the tests that are slowest to compile.
 DISTINCT = tuple(name for name in OPERATORS if name not in ("roi_align", "depth", "warp"))
-WITH_QUERIES = ("sample", "cubic", "attention", "psroi_pool", "roi_align", "adaptive")
-WITH_GROUPS = tuple(name for name in OPERATORS if name not in ("cubic", "warp", "roi_align", "adaptive", "equi"))
+WITH_QUERIES = ("sample", "correlate", "cubic", "attention", "psroi_pool", "roi_align", "adaptive")
+WITH_GROUPS = tuple(
+    name for name in OPERATORS if name not in ("cubic", "warp", "splat", "roi_align", "adaptive", "equi")
+)
 BOUNDARIES = ("zeros", "edge", "wrap", "reflect", "symmetric")
 
 

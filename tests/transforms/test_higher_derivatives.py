@@ -29,14 +29,14 @@ def test_jvp_of_both_passes(build):
     assert_trains_on_kernels(compile_and_compare(function, (case.arrays, tangents), expected, TOLERANCE).as_text())
 
 
-@op.each("transposed", "sample", "cubic", "roi_align", "gated_depth")
+@op.each("transposed", "sample", "cubic", "splat", "correlate", "roi_align", "gated_depth")
 def test_grad_of_grad(build):
     case = op.cheapest(build, (1,))
     function, arguments, expected = second_order(case, case.function())
     assert_trains_on_kernels(compile_and_compare(function, arguments, expected, TOLERANCE).as_text())
 
 
-@op.each("cubic", "psroi_pool", "adaptive")
+@op.each("cubic", "correlate", "psroi_pool", "adaptive")
 def test_second_order_in_xla(build):
     case = op.cheapest(build, (1,))
     compile_and_compare(*second_order(case, case.function("xla"), "jvp_of_grad"), TOLERANCE)
@@ -56,11 +56,11 @@ def test_every_order_of_a_cubic():
     )
 
 
-@op.each("conv", "transposed", "sample", "cubic", "attention", "psroi_pool")
+@op.each("conv", "transposed", "sample", "cubic", "splat", "correlate", "attention", "psroi_pool")
 def test_linear_transpose(build, implementation):
     case = op.cheapest(build, (1,)).replace(bias=None)
     cotangent, (_, gradients) = expectation(case)
-    names = [name for name in (case.image, "kernel", case.weights) if name in case.arrays]
+    names = [name for name in (case.image, "kernel", "query", case.weights) if name in case.arrays]
 
     def transposed(arrays, name):
         return jax.linear_transpose(lambda a: case.function(implementation)(arrays | {name: a}), arrays[name])(

@@ -42,7 +42,7 @@ def test_sharded_batch(build, axis_type):
 
 
 @each_axis_type
-@op.each("transposed", "sample", "adaptive", "equi")
+@op.each("transposed", "sample", "splat", "correlate", "adaptive", "equi")
 def test_sharded_batch_in_xla(build, axis_type):
     case = op.cheapest(build, (8,))
     compiled = check_sharded(case, case.function("xla"), make_mesh(axis_type, a=4), batch_specs(case))

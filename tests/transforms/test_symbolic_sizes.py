@@ -33,6 +33,8 @@ CALLS = {
     "sample": (op.sample, {}, {"x": IMAGE, "positions": QUERIES, "weights": QUERIES}),
     "cubic": (op.resample, {"method": "cubic"}, {"x": IMAGE, "positions": QUERIES}),
     "warp": (op.warp, {"method": "nearest", "boundary": "symmetric"}, on_pixels("flow")),
+    "splat": (op.splat, {}, on_pixels("flow")),
+    "correlate": (op.correlate, {}, {"x": IMAGE, "positions": QUERIES, "query": QUERIES}),
     "psroi_pool": (op.psroi_pool, {}, BOXES),
     "roi_align": (op.roi_align, {}, BOXES),
     "adaptive": (op.OPERATORS["adaptive"], {}, BOXES),

@@ -53,7 +53,7 @@ def test_grad_of_vmap(build, mapped):
     assert "while(" not in hlo
     if "depth" not in arrays:  # Depth is read by calls of its own.
         assert len(kernel_calls(hlo, "forward")) == 1
-        assert len(kernel_calls(hlo, "backward")) == 1 + (build is op.transposed)
+        assert len(kernel_calls(hlo, "backward")) == 1 + (build in (op.transposed, op.splat, op.correlate))
     if build in (op.conv, op.sample, op.aggregate, op.attention):  # These hand their arguments to the kernels.
         sizes = [array.size for array in arrays.values()]
         ((forward_inputs, _),), ((inputs, gradients),) = kernel_calls(hlo, "forward"), kernel_calls(hlo, "backward")

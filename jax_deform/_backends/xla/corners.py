@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,7 +13,7 @@ from jax.core import max_dim
 
 from jax_deform._core import interpolation
 from jax_deform._core.arguments import is_static
-from jax_deform._core.arrays import accumulation_dtype, constant
+from jax_deform._core.arrays import accumulation_dtype, constant, zero_unless
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.limits import MAX_COORDINATE
 
@@ -45,7 +46,7 @@ def _axis_corners(geometry: Geometry, axis: int, offset: Array, dtype: jnp.dtype
     size, periodic = _per_tap(geometry, sizes), boundary not in ("zeros", "edge")
     whole = jnp.floor(lax.stop_gradient(offset))
     fraction = (offset - whole).astype(dtype)  # A non-finite offset reaches the result as a NaN fraction.
-    whole = jnp.where(finite, whole, 0)
+    whole = zero_unless(finite, whole)
     if periodic:
         periods = [interpolation.period(boundary, n) for n in sizes]
         period = _per_tap(geometry, periods)
@@ -95,3 +96,20 @@ def corners(geometry: Geometry, offset: Array, dtype: jnp.dtype) -> Iterator[tup
         for (index, factor, inside), size in zip(corner[1:], sizes[1:], strict=True):
             pixel, weight, valid = pixel * size + index, weight * factor, valid & inside
         yield jnp.where(valid, first + pixel, geometry.input_pixels), weight
+
+
+def outside_weight(geometry: Geometry, offset: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
+    """For one sample a pixel: the total weight of the corners outside the image, and whether any of those has weight.
+
+    `offset` is (*batch, *out, n), and the results broadcast to (*batch, *out). A non-finite coordinate counts as 0.
+    """
+    offset = offset.astype(accumulation_dtype(offset, np.empty(0, dtype)))
+    total, reaches = jnp.zeros_like(offset[..., 0], dtype), jnp.zeros_like(offset[..., 0], bool)
+    for axis in (axis for axis, boundary in enumerate(geometry.boundary) if boundary == "zeros"):
+        along = offset[..., axis, None, None]
+        with jax.numpy_rank_promotion("allow"):  # The geometry's constants have no batch axes.
+            neighbours = _axis_corners(geometry, axis, zero_unless(jnp.isfinite(along), along), dtype)
+        outside = [zero_unless(~inside, weight)[..., 0, 0] for _, weight, inside in neighbours]
+        total += (1 - total) * sum(outside[1:], outside[0])
+        reaches = functools.reduce(jnp.logical_or, (weight != 0 for weight in outside), reaches)
+    return total, reaches
