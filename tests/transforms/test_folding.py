@@ -84,6 +84,12 @@ def test_forward_results_keep_their_bits(build, channels, dtype):
     assert_equal(jax.jit(mapped(elements[0].function()))(arrays), np.stack(list(map(forward, elements))))
 
 
+@cpu_only("XLA's GPU compiler may order a sum by its array's shape")
+def test_forward_results_keep_their_bits_in_xla():
+    elements, arrays, _, mapped = over_last_axis(op.sample)
+    assert_equal(jax.jit(mapped(elements[0].function("xla")))(arrays), np.stack([forward(e, "xla") for e in elements]))
+
+
 def test_second_derivatives_through_a_folded_call():
     case = op.warp(size=(5,), channels=COUNT)
 
