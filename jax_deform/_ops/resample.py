@@ -14,6 +14,7 @@ from jax_deform._core.call import GatherOperands
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Boundary, Geometry
 from jax_deform._ops.fill import checked_fill, filled
+from jax_deform._ops.integer_coordinates import safe_to_round
 from jax_deform._ops.labels import read_exactly
 from jax_deform._ops.window import coordinate_count, expose_lost_taps, tap_positions
 from jax_deform._primitives import operations
@@ -106,6 +107,7 @@ def resample(
     positions, kind = real_array("positions", positions), _method(method)
     rank = coordinate_count("positions", positions)
     batch = Batch("x", x, [*spatial_axes(rank), "C"])
+    positions = safe_to_round("positions", positions, Geometry.points([batch.example_shape[:-1]], 1, (1,), boundary))
     positions = _checked_positions(batch, positions)
     output_shape = positions.shape[batch.rank : -1]
     geometry = Geometry.points([batch.example_shape[:-1]], math.prod(output_shape), (1,), boundary)
@@ -131,7 +133,7 @@ def _checked_flow(x: ArrayLike, flow: ArrayLike, method: str, boundary: Boundary
     batch = Batch("x", x, [*spatial_axes(rank), "C"])
     geometry = Geometry.window(batch.example_shape[:-1], 1, boundary=boundary)
     axes: dict[str, int | None] = dict(zip(spatial_axes(rank), geometry.output_shape, strict=True))
-    flow = batch.operand("flow", flow, axes | {"n": rank}, shared=rank)
+    flow = batch.operand("flow", safe_to_round("flow", flow, geometry), axes | {"n": rank}, shared=rank)
     flow = _to_nearest_pixel(batch, geometry, flow) if method == "nearest" else flow
     return batch, dataclasses.replace(geometry, cubic=method == "cubic"), flow
 

@@ -9,6 +9,7 @@ from jax_deform._core.arrays import Batch, check_divides, promoted, real_array, 
 from jax_deform._core.call import GatherOperands, Placement
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Boundary, Geometry, Padding
+from jax_deform._ops.integer_coordinates import safe_to_round
 from jax_deform._ops.window import coordinate_count, window_operands
 from jax_deform._primitives.channelwise import Pixels
 from jax_deform._primitives.operations import gather
@@ -49,6 +50,7 @@ def checked_points(x: ArrayLike, positions: ArrayLike, boundary: Boundary) -> tu
     positions = real_array("positions", positions)
     rank = coordinate_count("positions", positions)
     batch = Batch("x", x, [*spatial_axes(rank), "C"])
+    positions = safe_to_round("positions", positions, Geometry.points([batch.example_shape[:-1]], 1, (1,), boundary))
     positions = batch.operand("positions", positions, {"Q": None, "G": None, "P": None, "n": rank})
     queries, groups, points, _ = positions.shape[batch.rank :]
     check_has_points("positions", positions)

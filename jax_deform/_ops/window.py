@@ -18,6 +18,7 @@ from jax_deform._core.arrays import (
 )
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Geometry, Padding
+from jax_deform._ops.integer_coordinates import safe_to_round
 
 
 def coordinate_count(name: str, array: Array) -> int:
@@ -38,6 +39,7 @@ def window_operands(
 ) -> tuple[Array, Array | None]:
     """The checked offset and mask, for an image of `channels` channels."""
     axes = output_axes(geometry)
+    offset = safe_to_round("offset", real_array("offset", offset), geometry)
     offset = batch.operand("offset", offset, axes | {"G": None, "K": geometry.taps, "n": geometry.rank}, len(axes))
     groups = offset.shape[-3]
     check_divides(f"G, the number of groups in offset of shape {offset.shape},", groups, channels, "the channels")

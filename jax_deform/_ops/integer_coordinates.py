@@ -1,0 +1,49 @@
+"""Integer positions and offsets, which become float32 without x64, and must still reach their own pixel."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_deform._core.arguments import is_static
+from jax_deform._core.geometry import Geometry
+from jax_deform._core.interpolation import period
+
+_LARGEST_EXACT = 2**24  # float32 holds every integer up to this one.
+
+
+def safe_to_round(name: str, coordinates: Array, geometry: Geometry) -> Array:
+    """Coordinates, (..., n), that read the same pixels as these do, even once they are floats.
+
+    Far integers lose their whole periods on an axis that repeats. On the other axes they stay outside when rounded.
+    """
+    rounded = jnp.isdtype(coordinates.dtype, "integral") and coordinates.itemsize > 2 and jnp.result_type(float) == "f4"
+    if not rounded or coordinates.shape[-1:] != (geometry.rank,):  # A wrong shape is reported later.
+        return coordinates
+    for axis in range(geometry.rank):
+        if is_static(extent := _extent(geometry, axis)) and extent > _LARGEST_EXACT:
+            raise ValueError(
+                f"{name} is {coordinates.dtype}, which becomes float32, but an axis spans {extent:,} pixels and float32"
+                f" rounds integers past {_LARGEST_EXACT:,}: enable x64, or pass floats if all are smaller than that"
+            )
+    if set(geometry.boundary) <= {"zeros", "edge"}:
+        return coordinates
+    axes = enumerate(zip(geometry.boundary, geometry.levels[0], strict=True))
+    return jnp.stack([_folded(coordinates[..., axis], boundary, size) for axis, (boundary, size) in axes], -1)
+
+
+def _extent(geometry: Geometry, axis: int) -> int:
+    """A bound on the length of a move from an undisplaced tap to a pixel, or 0 if a size is symbolic."""
+    size, pad, outputs = geometry.levels[0][axis], geometry.pad_low[axis], geometry.output_shape[axis]
+    if not is_static(size, pad, outputs):
+        return 0
+    last_tap = (outputs - 1) * geometry.strides[axis] + (geometry.kernel_shape[axis] - 1) * geometry.dilation[axis]
+    return max(size + pad, last_tap - pad + 1)
+
+
+def _folded(coordinates: Array, boundary: str, size: int) -> Array:
+    """As float32. On an axis that repeats, within half a period of 0."""
+    if boundary in ("zeros", "edge"):
+        return coordinates.astype(np.float32)
+    length = jnp.asarray(period(boundary, size), np.int32)
+    rest = (coordinates % length.astype(coordinates.dtype)).astype(np.int32)
+    return jnp.where(rest + rest > length, rest - length, rest).astype(np.float32)
