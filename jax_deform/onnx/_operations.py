@@ -12,7 +12,8 @@ from jax_deform.onnx._taps import Sampled, levels
 
 def gather(call: Call, sampled: Sampled) -> Tensor:
     """(N, Q, G, C / G)."""
-    samples, axes = _weighted_samples(call, sampled, _grid_sample.suits(call))
+    causal = _may_be_causal(call.geometry, shortest_span=2)  # `warp` and free points have a span of 1.
+    samples, axes = _weighted_samples(call, sampled, _grid_sample.suits(call) and not causal)
     return _arranged(samples.sum(axes.index("K")), axes.replace("K", ""), "NQGD")
 
 
@@ -34,11 +35,11 @@ def conv(call: Call, sampled: Sampled, kernel: Tensor, bias: Tensor | None) -> T
     return y if bias is None else y + bias.expand_dims(1)
 
 
-def _may_be_causal(geometry: Geometry) -> bool:
+def _may_be_causal(geometry: Geometry, shortest_span: int = 1) -> bool:
     """Whether the window ends at its own pixel on some axis. `GridSample`'s rounding would reach the next pixel."""
     spans = dilated(geometry.kernel_shape, geometry.dilation)
     axes = zip(geometry.pad_low, spans, geometry.boundary, strict=True)
-    return any(pad == span - 1 and boundary in ("zeros", "edge") for pad, span, boundary in axes)
+    return any(pad + 1 == span >= shortest_span and boundary in ("zeros", "edge") for pad, span, boundary in axes)
 
 
 def _weighted_samples(call: Call, sampled: Sampled, by_grid: bool) -> tuple[Tensor, str]:

@@ -112,6 +112,16 @@ def test_pooling_from_no_boxes_to_the_longest_axis(ratio):
         export(pool, [longer, boxes])
 
 
+@pytest.mark.parametrize(
+    ("name", "framework"), [("roi_align", "haiku"), ("adaptive", "linen"), ("psroi", "nnx"), ("attention", "nnx")]
+)
+def test_a_layer_runs_with_no_boxes_or_queries(name, framework):
+    layer, axes, _ = CASES[name]
+    exported = Exported(partial(layer.apply, framework, layer.random_parameters()), layer.inputs, axes)
+    exported.check(layer.inputs)
+    exported.check([array[:, :0] if own == BOXES else array for array, own in zip(layer.inputs, axes, strict=True)])
+
+
 def test_a_panorama_must_be_static():
     with pytest.raises(TypeError, match="panorama's height and width must be static"):
         export(partial(jd.equi_conv, kernel=normal(3, 3, 1, 1)), [normal(1, 4, 8, 1)], [IMAGE])

@@ -70,6 +70,17 @@ def test_a_causal_layer_never_reads_the_future(layer, framework):
         np.testing.assert_array_equal(exported(changed)[:, :now], exported(x)[:, :now])
 
 
+def test_a_causal_aggregation_never_reads_the_future():
+    arrays = [np.eye(101, dtype=np.float32), np.zeros((1, 1, 3, 1), np.float32), np.ones((1, 1, 3), np.float32)]
+    y = Exported(partial(jd.deform_aggregate, kernel_size=3, padding=((2, 0),)), arrays)(*arrays)
+    assert not np.triu(y, 1).any()  # Channel c is an impulse at time c.
+
+
+def test_far_integer_positions():
+    x, positions = normal(5, 7, 1), np.int32([[[2**24 + 1, -500_000_003], [-(2**31), 2**31 - 1], [-1, 2]]])
+    Exported(partial(jd.resample, boundary=("reflect", "wrap")), [x, positions]).check([x, positions])
+
+
 @pytest.mark.parametrize("gated", [False, True])
 def test_a_depth_layer_beside_deep_steps(gated):
     x = normal(1, 4, 640, 2)

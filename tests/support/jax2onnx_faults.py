@@ -81,6 +81,7 @@ CASES = {
     ),
     "crop/dynamic": lambda: (lambda x: lax.slice_in_dim(x, 1, x.shape[1] - 2, axis=1), [IMAGE], ["b, h + 3"]),
     "reshape/empty": lambda: (lambda x: x.reshape(x.shape[0], 1, x.shape[1], 2), [normal(3, 0, 2)], ["b, q"]),
+    "dense/empty": lambda: (nnx.Linear(2, 3, rngs=nnx.Rngs(0)), [normal(2, 0, 2)], ["b, q"]),
     "elementwise_shapes/rows": lambda: (as_rows, [normal(3, 4), normal(3, 4, 2)], ["b, q"] * 2),
     "broadcast/mapped": lambda: (
         jax.vmap(lambda x: jnp.concatenate([x, jnp.arange(3.0)[:, None] + np.ones((3, 2), np.float32)], 1)),

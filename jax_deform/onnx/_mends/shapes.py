@@ -65,6 +65,17 @@ def reshape(theirs: Lowering, ctx: Any, eqn: Any) -> Any:
     graph.bind(eqn.outvars[0], graph.read(eqn.invars[0]))
 
 
+@lowers("nnx.linear", "linen.dense")
+def dense(theirs: Lowering, ctx: Any, eqn: Any) -> Any:
+    """jax2onnx's fails when a dynamic size after the first is 0, as the number of boxes may be."""
+    if is_static(*eqn.invars[0].aval.shape[1:]):
+        return theirs(ctx, eqn)
+    graph, result = Graph(ctx), eqn.outvars[0].aval
+    x, kernel, *bias = (graph.read(variable, result.dtype) for variable in eqn.invars[: 2 + eqn.params["use_bias"]])
+    y = graph.node("MatMul", x, kernel, shape=result.shape)
+    graph.bind(eqn.outvars[0], sum(bias, y))
+
+
 @replaces(ir_optimizations, "_broadcast_shape_dims")
 def elementwise_shapes(theirs: Callable[..., Any], shapes: Sequence[tuple]) -> tuple:
     """Where two names of a dynamic size meet, jax2onnx gives up, and a result keeps its first input's whole shape."""
