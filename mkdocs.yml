@@ -17,7 +17,9 @@ nav:
       - scaling.md
       - examples.md
       - performance.md
-      - Benchmark results: benchmarks/results.md
+      - benchmarks/results.md
+      - benchmarks/other-cases.md
+      - benchmarks/many-cores.md
       - cuda.md
   - Reference:
       - reference/index.md

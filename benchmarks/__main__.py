@@ -1,4 +1,4 @@
-"""Checks and times jax_deform beside its peers on the default device, and writes results.md and chart.png."""
+"""Checks and times jax_deform beside its peers on the default device, and writes the tables and a chart."""
 
 import argparse
 import os
@@ -12,11 +12,12 @@ from benchmarks import report
 from benchmarks.cases import FAMILY, LAYERS, Case
 from benchmarks.comparisons import COMPARISONS, Comparison
 from benchmarks.measure import measure
+from benchmarks.swapped import SWAPPED
 
 
 def main() -> None:
     cases: dict[str, Case | Comparison] = {case.name: case for case in (*LAYERS, *FAMILY)}
-    cases |= {comparison.name: comparison for comparison in COMPARISONS}
+    cases |= {comparison.name: comparison for comparison in (*SWAPPED, *COMPARISONS)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--cases", nargs="+", type=str.lower, choices=cases, default=list(cases))
     parser.add_argument("--dtype", type=str.lower, choices=("float32", "bfloat16"), default="float32")
@@ -26,10 +27,10 @@ def main() -> None:
 
     args.output.mkdir(parents=True, exist_ok=True)
     results = {cases[name]: measure(cases[name], args.dtype, args.rounds) for name in tqdm(args.cases)}
-    text = report.markdown(results, args.dtype, args.rounds)
-    (args.output / "results.md").write_text(text, encoding="utf-8")
+    for name, text in report.pages(results, args.dtype, args.rounds).items():
+        (args.output / name).write_text(text, encoding="utf-8")
+        print(text)
     report.chart(results, args.output / "chart.png")
-    print(text)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import jax_deform.nnx
 from benchmarks import torch_peers
 from benchmarks.cases import Conv
 from benchmarks.contender import Contender, from_jax, from_layer
+from jax_deform import compat
 
 _Pair = tuple[Contender, Contender]
 
@@ -121,6 +122,16 @@ def _adaptive_pooling() -> _Pair:
     return from_jax(pool, [x], cotangent, "float32"), torch_peers.roi_align(x, boxes, cotangent)
 
 
+def _boxes_over_images() -> _Pair:
+    """On the stride-16 map of an 800×1333 image."""
+
+    def over(images: int) -> Contender:
+        boxes = np.insert(_boxes(512, (50, 84), 2, 30)[0], 0, np.arange(512) % images, axis=1)
+        return _alone(lambda x: compat.roi_align(x, boxes, 7), _normal(images, 256, 50, 84))
+
+    return over(8), over(1)
+
+
 def _dcn() -> _Pair:
     x = _normal(8, 56, 56, 64)
     v3, v4 = (layer(64, rngs=nnx.Rngs(0)) for layer in (jax_deform.nnx.DCNv3, jax_deform.nnx.DCNv4))
@@ -210,4 +221,5 @@ COMPARISONS: tuple[Comparison, ...] = (
         "psroi-81", "PS-RoI pooling, 81 classes, 2,000 boxes", "`ps_roi_align`", partial(_psroi_pooling, 81, 2000)
     ),
     Comparison("adaptive", "Adaptive RoIAlign, 512 boxes, 200×336×256", "`roi_align`", _adaptive_pooling),
+    Comparison("boxes-over-images", "`compat.roi_align`, 512 boxes, 8×256×50×84", "one image", _boxes_over_images),
 )

@@ -2,15 +2,16 @@
 
 import importlib.metadata
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.cases import FAMILY, LAYERS, Case, Conv
-from benchmarks.comparisons import COMPARISONS, Comparison, depth_memory
+from benchmarks.comparisons import COMPARISONS, depth_memory
 from benchmarks.measure import (
     BFLOAT16,
     COLLAPSED,
@@ -34,12 +35,14 @@ from benchmarks.measure import (
     ZERO,
     Figures,
 )
+from benchmarks.swapped import ADJOINTS, MAP_COORDINATES
 from benchmarks.tables import hardware, table
 
 Results = Mapping[Any, dict[str, Figures]]  # By case or comparison.
 PEERS = (OURS, ONEDNN, PLAIN, NCNN, ONNX, XLA, TORCHVISION, GRID_SAMPLE, DEFORM_CONV)
 VARIANTS = (BFLOAT16, TENFOLD, ZERO, WIDE, COLLAPSED, REPRODUCIBLE)
 PASSES = {"forward_ms": "Forward", "both_ms": "Forward+backward"}
+_TIMES, _MEMORY = "Milliseconds, forward / forward+backward", "Temporary megabytes of forward+backward"
 
 
 def _by_contender(results: Results, names: Sequence[str], fields: Sequence[str], relative: bool = False) -> str:
@@ -103,49 +106,67 @@ def _geometric_means(rows: Iterable[list[float]]) -> list[float]:
     return [statistics.geometric_mean(column) for column in zip(*filter(None, rows), strict=True)]
 
 
-def _comparisons(results: Results) -> str:
+def _comparisons(results: Results, with_mean: bool = False) -> str:
+    ratios = {case: _quotients(row, OURS, MARK) for case, row in results.items()}
     rows = [
         [
             case.subject,
             case.mark,
             *(_joined([f.forward_ms, f.both_ms], 1) for f in (row[OURS], row[MARK])),
-            _joined(_quotients(row, OURS, MARK), 2),
+            _joined(ratios[case], 2),
             _joined([row[OURS].temporary_mb], 1),
         ]
         for case, row in results.items()
-        if isinstance(case, Comparison)
     ]
+    if with_mean:
+        rows.append(["geometric mean", "", "", "", _joined(_geometric_means(ratios.values()), 2), ""])
     return table(["", "Beside", "Its time", "The other's", "Ratio", "Temporary MB"], rows)
 
 
-def markdown(results: Results, dtype: str, rounds: int) -> str:
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", TORCHVISION, ONNX, NCNN))
-    parts = [
-        "# Benchmark results",
-        f"Written by `python -m benchmarks`: {dtype}, the median of {rounds} rounds, on {hardware()}; {versions}.",
-    ]
-    times = "Milliseconds, forward / forward+backward"
-    memory = "Temporary megabytes of forward+backward"
-    if layers := {case: row for case, row in results.items() if case in LAYERS}:
-        parts += ["## Convolution layers", _speedups(layers), f"The {PLAIN} rows leave out the grouped layer."]
-        parts += [f"{times}:", _by_contender(layers, PEERS, list(PASSES))]
-        parts += [
-            "With the predictor, and the predictor alone:",
-            _by_contender(layers, [LAYER, ONEDNN_LAYER, PREDICTOR, ONEDNN_PREDICTOR], list(PASSES)),
-        ]
-        if all(ONEDNN in row for row in layers.values()):
-            parts += ["Our time over oneDNN's plain convolutions, forward / forward+backward:", _over_onednn(layers)]
-        parts += [f"{memory}:", _by_contender(layers, [OURS, TENFOLD, LAYER, *PEERS[1:]], ["temporary_mb"])]
-        parts += ["Our time on other inputs over our time above, forward / forward+backward:"]
-        parts += [_by_contender(layers, VARIANTS, list(PASSES), relative=True)]
-    if family := {case: row for case, row in results.items() if case in FAMILY}:
-        parts += ["## Other operators", f"{times}:", _by_contender(family, [*PEERS, REPRODUCIBLE], list(PASSES))]
-        parts += [f"{memory}:", _by_contender(family, PEERS, ["temporary_mb"])]
-    if any(case in COMPARISONS for case in results):
-        parts += ["## Hard cases", f"{times}:", _comparisons(results)]
+def _among(results: Results, cases: Sequence[Any]) -> Results:
+    return {case: row for case, row in results.items() if case in cases}
+
+
+def _layers_page(results: Results) -> Iterator[str]:
+    if not (layers := _among(results, LAYERS)):
+        return
+    yield from [_speedups(layers), f"The {PLAIN} rows leave out the grouped layer."]
+    yield from ["## Times", f"{_TIMES}:", _by_contender(layers, PEERS, list(PASSES))]
+    yield "With the predictor, and the predictor alone:"
+    yield _by_contender(layers, [LAYER, ONEDNN_LAYER, PREDICTOR, ONEDNN_PREDICTOR], list(PASSES))
+    if all(ONEDNN in row for row in layers.values()):
+        yield from ["Our time over oneDNN's direct convolutions, forward / forward+backward:", _over_onednn(layers)]
+    yield "Our time on other inputs over our time above, forward / forward+backward:"
+    yield _by_contender(layers, VARIANTS, list(PASSES), relative=True)
+    yield from ["## Memory", f"{_MEMORY}:", _by_contender(layers, [OURS, TENFOLD, LAYER, *PEERS[1:]], ["temporary_mb"])]
+
+
+def _others_page(results: Results) -> Iterator[str]:
+    if family := _among(results, FAMILY):
+        yield from ["## Other operators", f"{_TIMES}:", _by_contender(family, [*PEERS, REPRODUCIBLE], list(PASSES))]
+        yield from [f"{_MEMORY}:", _by_contender(family, PEERS, ["temporary_mb"])]
+    if swapped := _among(results, MAP_COORDINATES):
+        yield from ["## With one import changed", f"`compat.map_coordinates`. {_TIMES}:", _comparisons(swapped, True)]
+    if adjoints := _among(results, ADJOINTS):
+        yield from ["## Correlation and splatting", f"{_TIMES}:", _comparisons(adjoints)]
+    if hard := _among(results, COMPARISONS):
+        yield from ["## Hard cases", f"{_TIMES}:", _comparisons(hard)]
         depth = "A gated depth convolution on 8×480×640×32 with 8 groups"
-        parts += [f"{depth} needs {depth_memory():.1f} times its offsets' size in temporary memory."]
-    return "\n\n".join(parts) + "\n"
+        yield f"{depth} needs {depth_memory():.1f} times its offsets' size in temporary memory."
+
+
+def pages(results: Results, dtype: str, rounds: int) -> dict[str, str]:
+    """By file name. A page that has none of its cases is left out."""
+    peers = ("jax", TORCHVISION, *((ONNX, NCNN) if jax.default_backend() == "cpu" else ()))
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in peers)
+    method = f"Written by `python -m benchmarks`: {dtype}, the median of {rounds} rounds, on {hardware()}; {versions}."
+    contents = {
+        "results.md": ("Convolution layers", list(_layers_page(results))),
+        "other-cases.md": ("Other operators and hard cases", list(_others_page(results))),
+    }
+    return {
+        name: "\n\n".join([f"# {title}", method, *parts]) + "\n" for name, (title, parts) in contents.items() if parts
+    }
 
 
 def chart(results: Results, path: Path) -> None:
