@@ -163,4 +163,13 @@ _CASES_0_2_0 = {
 }
 
 # By the version that stored them. A new layer or option adds a case to "unreleased", which a release then renames.
-CASES: dict[str, dict[str, Case]] = {"0.1.0": _CASES_0_1_0, "0.2.0": _CASES_0_2_0, "unreleased": {}}
+_CASES_0_3_0 = {
+    "2d cropped": Case("DeformConv2D", ((2, 6, 6, 2),), _CONV | {"kernel_size": 2, "padding": ((-1, 1), (-1, 1))}),
+}
+
+CASES: dict[str, dict[str, Case]] = {
+    "0.1.0": _CASES_0_1_0,
+    "0.2.0": _CASES_0_2_0,
+    "0.3.0": _CASES_0_3_0,
+    "unreleased": {},
+}
