@@ -18,12 +18,14 @@ LOCATES_WINDOW = ("windows.At<",)
 LOCATES_SAMPLE = ("::Of(windows, window,",)
 IS_RARE = ("AnySpan<Real>(", "ReadAny(own_mask", "Interpolation::Of<")
 LOADS_CORNER = ("probe.template Load<", "probe.AddValue(")
+LOADS_SORTED_COTANGENT = ("loaded[i] = L::Raw::LoadReadOnly(",)
 
 
 @dataclasses.dataclass
 class Instruction:
     text: str
     sources: list[str]
+    labels: list[str]  # By which a branch may name it.
 
     def is_from(self, marks: tuple[str, ...]) -> bool:
         return any(mark in source for source in self.sources for mark in marks)
@@ -52,6 +54,26 @@ class Kernel:
                 most = max(most, len(pending))
         return most
 
+    def loops(self) -> Iterator[list[Instruction]]:
+        """The body of each loop that has no other inside it."""
+        starts: dict[str, int] = {}
+        for end, each in enumerate(self.instructions):
+            starts |= dict.fromkeys(each.labels, end)
+            if (branch := re.search(r"BRA.*\((\S+)\)", each.text)) and branch[1] in starts:
+                yield self.instructions[starts[branch[1]] : end + 1]
+                starts = {}
+
+    def four_sorted_samples(self) -> list[int]:
+        """The instructions in each loop that adds four samples of the sorted list."""
+
+        def samples(loop: list[Instruction]) -> int:
+            return sum(
+                "LDG" in each.text and ".CONSTANT" in each.text and each.is_from(LOADS_SORTED_COTANGENT)
+                for each in loop
+            )
+
+        return [len(loop) for loop in self.loops() if samples(loop) == 4]
+
 
 def run(*command: object) -> str:
     done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
@@ -63,16 +85,18 @@ def run(*command: object) -> str:
 def disassemble(cubin: Path) -> dict[str, list[Instruction]]:
     """By the function's mangled name. What a kernel calls is listed under a name of its own."""
     functions: dict[str, list[Instruction]] = collections.defaultdict(list)
-    name, sources, after_instruction = "", list[str](), False
+    name, sources, labels, after_instruction = "", list[str](), list[str](), False
     for line in run("nvdisasm", "--print-code", "--print-line-info-inline", cubin).splitlines():
         if label := re.fullmatch(r"([_$]\S+):", line):
             name = label[1]
+        elif label := re.fullmatch(r"(\.L\S+):", line):
+            labels.append(label[1])
         elif place := re.search(r'//## File "(.+?)", line (\d+)', line):
             sources = [*([] if after_instruction else sources), linecache.getline(place[1], int(place[2]))]
             after_instruction = False
         elif instruction := re.search(r"/\*[0-9a-f]+\*/\s+(.*);", line):
-            functions[name].append(Instruction(instruction[1], sources))
-            after_instruction = True
+            functions[name].append(Instruction(instruction[1], sources, labels))
+            labels, after_instruction = [], True
     return functions
 
 
@@ -101,8 +125,9 @@ def main() -> None:
     parser.add_argument("--ranks", nargs="+", type=int, choices=(1, 2, 3), default=[2])
     args = parser.parse_args()
 
-    print("| Card | Kernel | Registers | Bytes spilt | Window | Sample | Rare calls' set-up | Corners in flight |")
-    print("|---|---|---|---|---|---|---|---|")
+    header = ["Card", "Kernel", "Registers", "Bytes spilt", "Window", "Sample", "Rare calls' set-up"]
+    header += ["Corners in flight", "Four sorted samples"]
+    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")
     for architecture in args.architectures:
         for source in args.sources:
             for kernel in sorted(kernels(source, architecture), key=lambda kernel: kernel.name):
@@ -114,6 +139,7 @@ def main() -> None:
                     kernel.registers,
                     kernel.spilt_bytes,
                     *(n or "" for n in (*counts, kernel.corners_in_flight())),
+                    ", ".join(map(str, kernel.four_sorted_samples())),
                 ]
                 print(f"| {architecture} | `{kernel.name}` | {' | '.join(map(str, cells))} |", flush=True)
 

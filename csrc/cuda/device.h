@@ -13,6 +13,7 @@
 #define JD_DEVICE __device__ __forceinline__
 #define JD_DEVICE_CALL static __device__ __noinline__
 #define JD_UNROLL _Pragma("unroll")
+#define JD_UNROLL_BY_4 _Pragma("unroll 4")
 #define JD_NO_UNROLL _Pragma("unroll 1")
 
 namespace jax_deform::cuda {

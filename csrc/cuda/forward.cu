@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<L, kRank, kSum
   const TapProbe* const located = probes + teams.LeaderOf(threadIdx.x);
   const Window<kRank> window = teams.OwnWindow<kRank>(windows);
   x += image.Start(window.image);
-  columns += layout.Row(window.image, window.pixel);
+  columns += layout.Start(window.image, window.pixel);
 
   for (uint32_t turn = 0; turn < image.group_width; turn += teams.size() * L::kCount) {
     const uint32_t in_group = turn + teams.member() * L::kCount, channel = window.group * image.group_width + in_group;

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<L, kRank>)
   if (teams.warp_is_spare()) return;
   TapProbe* const probes = Shared<TapProbe[kBlockSize]>();
   const Window<kRank> window = teams.OwnWindow<kRank>(windows);
-  const uint64_t image_start = image.Start(window.image), row = layout.Row(window.image, window.pixel);
+  const uint64_t image_start = image.Start(window.image), row = layout.Start(window.image, window.pixel);
   const int taps = windows.geometry.taps;
 
   // Visits the `count` taps that the team has located, and adds the dot products of this member's own to `own`.

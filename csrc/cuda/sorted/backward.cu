@@ -8,12 +8,17 @@
 namespace jax_deform::cuda {
 namespace {
 
-constexpr int64_t kMaxSamples = INT32_MAX, kMaxCells = INT32_MAX - 1;
+constexpr int64_t kMaxSamples = INT32_MAX, kMaxCells = INT32_MAX - 1, kMaxRows = UINT32_MAX;
 
 int64_t ListLength(const Gather& gather) { return gather.samples() << gather.part_bits(); }
 
+int64_t CotangentRows(const Gather& gather) {
+  return gather.columns.size() / gather.columns.plane_width * gather.columns.planes;
+}
+
 bool HasFewEnough(const Gather& gather) {
-  return ListLength(gather) <= kMaxSamples && CellsPerImage(gather) <= kMaxCells / gather.dx.examples;
+  return ListLength(gather) <= kMaxSamples && CotangentRows(gather) <= kMaxRows &&
+         CellsPerImage(gather) <= kMaxCells / gather.dx.examples;
 }
 
 int64_t CornerBytes(const Gather& gather) { return SizeOf(Accumulation(gather.dx.dtype)) << gather.geometry.rank; }
@@ -22,8 +27,8 @@ int64_t CornerBytes(const Gather& gather) { return SizeOf(Accumulation(gather.dx
 WorkspaceSize WorkspaceOf(const Gather& gather) {
   constexpr int64_t kPieces = 10;
   const int64_t node = CornerBytes(gather) * gather.group_width() + sizeof(uint32_t);
-  const int64_t sample = 2 * sizeof(uint32_t) + kSortBytesPerItem + sizeof(uint64_t) + CornerBytes(gather) +
-                         CeilDiv<int64_t>(node, kFanOut - 1);
+  const int64_t sample =
+      3 * sizeof(uint32_t) + kSortBytesPerItem + CornerBytes(gather) + CeilDiv<int64_t>(node, kFanOut - 1);
   return {kSortFixedBytes + kPieces * int64_t{Arena::kAlignment}, CellsPerImage(gather) * int64_t{sizeof(uint32_t)},
           gather.samples_per_pixel() * sample << gather.part_bits()};
 }
@@ -36,7 +41,7 @@ SortedList TakeList(const Gather& gather, Arena& arena) {
     list.first_node[height + 1] = list.first_node[height] + (list.count >> height * kFanOutBits);
   }
   list.cell_starts = arena.Take<uint32_t>(Cells(gather).total + 1);
-  list.rows = arena.Take<uint64_t>(list.count);
+  list.rows = arena.Take<uint32_t>(list.count);
   list.weights = arena.Take<char>(CornerBytes(gather) * list.count);
   list.nodes = arena.Take<char>(CornerBytes(gather) * list.group_width * list.node_count());
   list.finished_children = arena.Take<uint32_t>(list.node_count());
@@ -44,9 +49,9 @@ SortedList TakeList(const Gather& gather, Arena& arena) {
 }
 
 void Queue(Stream stream, const Gather& gather, Workspace workspace) {
-  Require(HasFewEnough(gather), "a sorted gradient must have at most ", kMaxSamples, " samples and ", kMaxCells,
-          " cells, got ", ListLength(gather), " samples and ", gather.dx.examples, " images of ", CellsPerImage(gather),
-          " cells");
+  Require(HasFewEnough(gather), "a sorted gradient must have at most ", kMaxSamples, " samples, ", kMaxRows,
+          " rows of cotangent and ", kMaxCells, " cells, got ", ListLength(gather), " samples, ", CotangentRows(gather),
+          " rows and ", gather.dx.examples, " images of ", CellsPerImage(gather), " cells");
   const int64_t bytes = WorkspaceOf(gather).Bytes(gather);
   Require(bytes <= workspace.bytes, "the workspace must have at least ", bytes, " bytes, got ", workspace.bytes);
 

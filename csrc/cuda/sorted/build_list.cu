@@ -39,11 +39,17 @@ JD_DEVICE uint32_t FirstAtOrAfter(uint32_t cell, const uint32_t* cells, uint32_t
 template <class Real, int kRank>
 JD_DEVICE void DescribeSample(const Windows& windows, const ColumnsLayout& layout, const SortedList& list, uint32_t at,
                               uint32_t number) {
-  const auto [window, tap, sample] = NumberedSample<Real, kRank>::At(windows, number);
-  list.rows[at] = layout.Row(window.image, window.pixel) + tap * layout.tap_stride;
-  Real* const weights = list.WeightsOf<Real, kRank>(at);
+  auto [window, tap, sample] = NumberedSample<Real, kRank>::At(windows, number);
+  list.rows[at] = static_cast<uint32_t>(layout.Row(window.image, window.pixel)) + (layout.tap_stride ? tap : 0);
   JD_UNROLL
-  for (int corner = 0; corner < 1 << kRank; ++corner) weights[corner] = sample.MaskedWeight(corner);
+  for (int axis = 0; axis < kRank; ++axis) {
+    Span<Real>& span = sample.spans[axis];  // The list puts the even pixel first, and an even cell's is the high one.
+    if (CellOf(span) % 2 == 0) span.weights = {span.weights.high, span.weights.low};
+  }
+  CornerWeights<Real, kRank> weights;
+  JD_UNROLL
+  for (int corner = 0; corner < 1 << kRank; ++corner) weights.of[corner] = sample.MaskedWeight(corner);
+  *list.WeightsOf<Real, kRank>(at) = weights;
 }
 
 // The whole warp calls this when it has written a child of `node`. The warp that wrote the last one sums them all, in
@@ -63,18 +69,27 @@ JD_DEVICE bool WroteLastChild(const SortedList& list, uint32_t node) {
 template <class L, int kRank>
 JD_DEVICE void SumChildren(const SortedList& list, const ColumnsLayout& layout, const typename L::Element* cotangent,
                            uint32_t group, uint32_t first, int height) {
+  using Real = typename L::Real;
   JD_NO_UNROLL
   for (uint32_t item = threadIdx.x % kWarpSize; (item >> kRank) * L::kCount < list.group_width; item += kWarpSize) {
     const uint32_t channel = (item >> kRank) * L::kCount;
-    CornerSums<L, 1> sum{{static_cast<int>(item % (1 << kRank))}, {}};
+    const int corner = item % (1 << kRank);
+    L sum{};
     if (height == 1) {
       const auto* const lane = cotangent + layout.Channel(group * list.group_width + channel);
-      list.AddSamples<kRank>(first, first + kFanOut, lane, sum);
+      JD_UNROLL_BY_4
+      for (int i = 0; i < kFanOut; ++i) {
+        const auto loaded = L::Raw::LoadReadOnly(layout.AtRow(lane, list.rows[first + i]));
+        const Real weight = list.WeightsOf<Real, kRank>(first + i)->of[corner];
+        sum.Add(weight, L::From(weight != 0 ? loaded : typename L::Raw{}));  // Zero must keep even an inf out.
+      }
     } else {
+      const uint32_t first_child = list.NodeOver(first, height - 1);
       JD_NO_UNROLL
-      for (int i = 0; i < kFanOut; ++i) list.AddNode<kRank>(list.NodeOver(first, height - 1) + i, channel, sum);
+      for (int i = 0; i < kFanOut; ++i)
+        sum.Add(1, L::Load(list.SumsOf<Real, kRank>(first_child + i, corner) + channel));
     }
-    sum.sums[0].Store(list.SumsOf<typename L::Real, kRank>(list.NodeOver(first, height), sum.corners[0]) + channel);
+    sum.Store(list.SumsOf<Real, kRank>(list.NodeOver(first, height), corner) + channel);
   }
 }
 

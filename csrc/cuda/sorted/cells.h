@@ -1,7 +1,8 @@
 // Cells: the boxes between pixel centres. All samples in one cell have the same pixels as their corners.
 //
 // An axis of n pixels has cells 0 to n, and cell c has pixel c - 1 as its low side and pixel c as its high side.
-// Under "wrap", cells 0 and n are one cell, numbered 0. The parts of a cubic sample are sorted as separate samples.
+// Under "wrap", cell 0 has the last pixel as its low side, and cell n is empty. The parts of a cubic sample are sorted
+// as separate samples.
 #pragma once
 
 #include "cuda/sample.h"
@@ -35,6 +36,21 @@ struct NumberedSample {
   }
 };
 
+// Along one axis. One of the span's pixels must be inside.
+template <class Real>
+JD_DEVICE int CellOf(const Span<Real>& span) {
+  return span.high == kOutside ? span.low + 1 : span.high;
+}
+
+// `index` is the cell's along each axis.
+template <int kRank>
+JD_DEVICE uint32_t CellInLevel(const Level& level, const int* index) {
+  uint32_t cell = 0;
+  JD_UNROLL
+  for (int axis = 0; axis < kRank; ++axis) cell = cell * (level.shape[axis] + 1) + index[axis];
+  return cell;
+}
+
 // Of one image and offset group, in the levels before `level`.
 inline int64_t CellsBefore(const Geometry& geometry, int level) {
   int64_t cells = 0;
@@ -63,18 +79,8 @@ struct Cells {
     for (int i = 0; i < gather.geometry.level_count; ++i) level_starts[i] = CellsBefore(gather.geometry, i);
   }
 
-  // `index` is the cell's along each axis.
-  template <int kRank>
-  JD_DEVICE uint32_t Number(const Geometry& geometry, uint32_t example, uint32_t group, int level,
-                            const int* index) const {
-    uint32_t cell = 0;
-    JD_UNROLL
-    for (int axis = 0; axis < kRank; ++axis) {
-      const int size = geometry.levels[level].shape[axis];
-      const bool seam = index[axis] == size && geometry.boundary[axis] == Boundary::kWrap;
-      cell = cell * (size + 1) + (seam ? 0 : index[axis]);
-    }
-    return (example * groups + group) * per_group + level_starts[level] + cell;
+  JD_DEVICE uint32_t First(uint32_t example, uint32_t group, int level) const {
+    return (example * groups + group) * per_group + level_starts[level];
   }
 
   template <class Real, int kRank>
@@ -85,9 +91,9 @@ struct Cells {
     for (int axis = 0; axis < kRank; ++axis) {
       const Span<Real>& span = sample.spans[axis];
       if (span.low == kOutside && span.high == kOutside) return total;
-      index[axis] = span.high == kOutside ? span.low + 1 : span.high;
+      index[axis] = CellOf(span);
     }
-    return Number<kRank>(geometry, example, group, sample.level, index);
+    return First(example, group, sample.level) + CellInLevel<kRank>(geometry.levels[sample.level], index);
   }
 };
 

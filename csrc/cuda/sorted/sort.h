@@ -1,7 +1,7 @@
 // A stable sort of samples by their cells, on CUB's radix sort.
 #pragma once
 
-#include "cuda/sorted/arena.h"
+#include "cuda/arena.h"
 #include "cuda/stream.h"
 
 namespace jax_deform::cuda {

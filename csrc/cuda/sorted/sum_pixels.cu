@@ -1,69 +1,49 @@
-// The image's gradient from the sorted list. A thread takes one lane of a tile that is 2 pixels long on each axis, and
-// walks the 3 cells an axis that touch it. In 2-D a cotangent is thus read 2.25 times, and not 4.
+// The image's gradient from the sorted list. A thread takes one lane of a tile of pixels, and walks the cells that
+// touch the tile, a row of three at a time. In 2-D a cotangent is thus read 2.25 times, and not 4.
 #include "cuda/dispatch.h"
-#include "cuda/layout.h"
 #include "cuda/sorted/cells.h"
 #include "cuda/sorted/steps.h"
+#include "cuda/sorted/tile_sums.h"
 
 namespace jax_deform::cuda {
 namespace {
 
 constexpr int kBlockSize = 128;
 
-// 4 blocks leave a thread 128 registers, for the tile's sums and the cotangents in flight.
+// 6 blocks leave a thread 80 registers, for the tile's sums and the cotangents in flight.
 template <int kRank>
-constexpr int kBlocksPerProcessor = kRank == 3 ? 3 : 4;
+constexpr int kBlocksPerProcessor = kRank == 3 ? 3 : 6;
 
-template <int kRank>
-JD_HOST_DEVICE uint32_t TilesOf(const Level& level) {
-  uint32_t tiles = 1;
-  for (int axis = 0; axis < kRank; ++axis) tiles *= CeilDiv(level.shape[axis], 2);
-  return tiles;
+// Adds one row of the cells around a tile. `sides` says which, along each axis but the last. `first_cell` is the first
+// of the tile's example, group and level.
+template <class L, int kRank>
+JD_DEVICE void AddRow(const Geometry& geometry, const Tile<kRank>& tile, uint32_t first_cell, const int* sides,
+                      TileSums<L, kRank>& to) {
+  constexpr int kLast = kRank - 1;
+  int index[kRank] = {}, pixels = ~0;
+  JD_UNROLL
+  for (int axis = 0; axis < kLast; ++axis) {
+    const bool at_seam = sides[axis] == kAfter && tile.EndsAtSeam(geometry, axis);
+    if (sides[axis] == kAfter && tile.Overhangs(geometry, axis) && !at_seam) return;
+    index[axis] = at_seam ? 0 : tile.first[axis] + sides[axis];
+    JD_UNROLL
+    for (int pixel = 0; pixel < 1 << kRank; ++pixel) {
+      if (!Reaches(sides[axis], IsHigh<kRank>(pixel, axis))) pixels &= ~(1 << pixel);
+    }
+  }
+
+  const uint32_t row = first_cell + CellInLevel<kRank>(geometry.levels[tile.level], index);
+  const uint32_t* const starts = to.list.cell_starts + (row + tile.first[kLast]);
+  Run run{starts[0], starts[1], starts[2], starts[tile.Overhangs(geometry, kLast) ? 2 : 3], pixels};
+  // The cell at a seam lies elsewhere in the list, so it is a second run. A loop keeps one copy of the machine code.
+  JD_NO_UNROLL
+  for (bool seam_is_left = tile.EndsAtSeam(geometry, kLast);; seam_is_left = false) {
+    to.Add(run);
+    if (!seam_is_left) return;
+    run.start = run.inside = run.after = to.list.cell_starts[row];
+    run.end = to.list.cell_starts[row + 1];
+  }
 }
-
-// Its pixels are numbered as a cell's corners are.
-template <int kRank>
-struct Tile {
-  int level, first[kRank];
-
-  // `index` counts through the levels of one image.
-  static JD_DEVICE Tile At(const Geometry& geometry, uint32_t index) {
-    Tile tile{};
-    while (index >= TilesOf<kRank>(geometry.levels[tile.level])) index -= TilesOf<kRank>(geometry.levels[tile.level++]);
-    JD_UNROLL
-    for (int axis = kRank - 1; axis >= 0; --axis) {
-      const uint32_t tiles = CeilDiv(geometry.levels[tile.level].shape[axis], 2);
-      tile.first[axis] = static_cast<int>(index % tiles * 2);
-      index /= tiles;
-    }
-    return tile;
-  }
-
-  // In the whole image, or kOutside where the tile overhangs its level.
-  JD_DEVICE int Pixel(const Geometry& geometry, int number) const {
-    const Level& own = geometry.levels[level];
-    int pixel = 0;
-    JD_UNROLL
-    for (int axis = 0; axis < kRank; ++axis) {
-      const int index = first[axis] + IsHigh<kRank>(number, axis);
-      if (index >= own.shape[axis]) return kOutside;
-      pixel = pixel * own.shape[axis] + index;
-    }
-    return own.first_pixel + pixel;
-  }
-
-  // Which corner of the cell at `index` a pixel is.
-  JD_DEVICE int CornerOf(const int* index, int number) const {
-    int corner = 0;
-    JD_UNROLL
-    for (int axis = 0; axis < kRank; ++axis) {
-      const int side = first[axis] + IsHigh<kRank>(number, axis) - (index[axis] - 1);
-      if (side != 0 && side != 1) return kNoCorner;
-      corner = 2 * corner + side;
-    }
-    return corner;
-  }
-};
 
 template <class L>
 struct PixelArrays {
@@ -79,7 +59,6 @@ __global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<kRank>)
     SumPixels(const __grid_constant__ Geometry geometry, const __grid_constant__ ImageLayout image,
               const __grid_constant__ ColumnsLayout layout, const __grid_constant__ Cells cells,
               const __grid_constant__ SortedList list, const PixelArrays<L> arrays) {
-  constexpr int kPixels = 1 << kRank, kCells = kRank == 1 ? 3 : kRank == 2 ? 9 : 27;
   const uint64_t thread = uint64_t{blockIdx.x} * kBlockSize + threadIdx.x;
   const uint32_t lanes = image.channels / L::kCount, tile_number = static_cast<uint32_t>(thread / lanes);
   const uint32_t example = tile_number / arrays.tiles_per_example;
@@ -87,28 +66,26 @@ __global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<kRank>)
   const uint32_t channel = (static_cast<uint32_t>(thread) - tile_number * lanes) * L::kCount;
   const uint32_t group = channel / image.group_width;
   const Tile<kRank> tile = Tile<kRank>::At(geometry, tile_number - example * arrays.tiles_per_example);
-  const auto* const cotangent = arrays.cotangent + layout.Channel(channel);
+  const uint32_t first_cell = cells.First(example, group, tile.level);
 
-  CornerSums<L, kPixels> pixels{};
+  TileSums<L, kRank> pixels{
+      list, layout, arrays.cotangent + layout.Channel(channel), channel - group * image.group_width, {}};
   JD_NO_UNROLL
-  for (uint32_t neighbour = 0; neighbour < kCells; ++neighbour) {
-    int index[kRank];
-    bool exists = true;
-    uint32_t digits = neighbour;
+  for (int plane = 0; plane < (kRank == 3 ? kSides : 1); ++plane) {
+    // Unrolled, a row's loop has no instructions for the pixels that the row does not reach.
     JD_UNROLL
-    for (int axis = kRank - 1; axis >= 0; --axis, digits /= 3) {
-      index[axis] = tile.first[axis] + static_cast<int>(digits % 3);
-      exists &= index[axis] <= geometry.levels[tile.level].shape[axis];
+    for (int row = 0; row < (kRank > 1 ? kSides : 1); ++row) {
+      const int sides[] = {kRank == 3 ? plane : row, row};
+      AddRow(geometry, tile, first_cell, sides, pixels);
     }
-    if (!exists) continue;
-    JD_UNROLL
-    for (int i = 0; i < kPixels; ++i) pixels.corners[i] = tile.CornerOf(index, i);
-    const uint32_t cell = cells.Number<kRank>(geometry, example, group, tile.level, index);
-    list.AddCell<kRank>(cell, channel - group * image.group_width, cotangent, pixels);
+  }
+  JD_UNROLL
+  for (int axis = 0; axis < kRank; ++axis) {
+    if (tile.EndsAtSeam(geometry, axis) && tile.Overhangs(geometry, axis)) pixels.FoldOddPixels(axis);
   }
 
   JD_UNROLL
-  for (int i = 0; i < kPixels; ++i) {
+  for (int i = 0; i < 1 << kRank; ++i) {
     const int pixel = tile.Pixel(geometry, i);
     if (pixel == kOutside) continue;
     const uint64_t element = example * image.example_size + uint64_t{image.channels} * pixel + channel;

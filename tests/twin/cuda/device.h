@@ -7,6 +7,7 @@
 #define JD_DEVICE inline
 #define JD_DEVICE_CALL inline
 #define JD_UNROLL
+#define JD_UNROLL_BY_4
 #define JD_NO_UNROLL
 
 namespace jax_deform::cuda {
