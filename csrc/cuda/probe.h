@@ -39,6 +39,9 @@ struct alignas(16) Probe {
 
   JD_DEVICE bool Weighs(int corner) const { return !(weightless >> corner & 1); }
 
+  // Whether the corner's pixel gets a part of the sample's cotangent.
+  JD_DEVICE bool TakesShare(int corner) const { return pixels[corner] != kOutside && Weighs(corner); }
+
   // `channels` points into the image's first pixel. All corners are loaded before any is used, so the loads overlap.
   // Those outside the image, and those that have a bit in `skipped`, are zeros.
   template <class L>

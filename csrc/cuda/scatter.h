@@ -5,17 +5,23 @@
 
 namespace jax_deform::cuda {
 
-// Calls `add(address, weight)` for each corner that takes a share. `channels` points into the first pixel of dx.
-template <class Real, int kRank, class Add>
-JD_DEVICE void ForEachShare(const Probe<Real, kRank>& probe, const ImageLayout& image, Real* channels, const Add& add) {
-  JD_UNROLL
-  for (int corner = 0; corner < 1 << kRank; ++corner) {
-    if (probe.pixels[corner] == kOutside || !probe.Weighs(corner)) continue;
-    add(image.AtPixel(channels, probe.pixels[corner]), probe.weights[corner]);
-  }
-}
-
 constexpr uint64_t kNoLane = ~uint64_t{0};
+
+// What a thread has to add. `lane` is the element of dx at which its channels start in its image's first pixel, or
+// kNoLane if it has nothing.
+template <class L>
+struct Offer {
+  uint64_t lane;
+  L cotangent;
+};
+
+// `kChannels` adjacent channels of the offer of the thread `owner`, which start `channel` into its lane.
+template <class Real, int kChannels>
+struct Piece {
+  int owner, channel;
+  uint64_t lane;
+  Lane<Real, kChannels> cotangent;
+};
 
 template <class L, int kBlockSize>
 struct OfferedLanes {
@@ -23,44 +29,62 @@ struct OfferedLanes {
   uint64_t lanes[kBlockSize];
 };
 
-// The whole warp calls this. `lane` is the element of dx at which the thread's channels start in its image's first
-// pixel, or kNoLane. A team's probe lies in `probes` at its leader's index.
-template <int kBlockSize, class L, int kRank>
-JD_DEVICE void Scatter(const Teams& teams, const Probe<typename L::Real, kRank>* probes, const ImageLayout& image,
-                       typename L::Real* dx, uint64_t lane, const L& cotangent) {
-  using Real = typename L::Real;
-  const auto add_one = [&](int thread, Real* channel, Real value) {
-    const auto probe = probes[teams.LeaderOf(thread)];
-    ForEachShare(probe, image, channel, [&](Real* total, Real weight) { atomicAdd(total, weight * value); });
-  };
-  if constexpr (L::kCount == 1) {
-    if (lane != kNoLane) add_one(threadIdx.x, dx + lane, cotangent.values[0]);
-  } else if (HasVectorAtomics()) {
-    if (lane == kNoLane) return;
-    const auto probe = probes[teams.LeaderOf(threadIdx.x)];
-    ForEachShare(probe, image, dx + lane, [&](float* totals, float weight) {
-      JD_UNROLL
-      for (int i = 0; i < L::kCount; i += 4) {
-        const float* const part = cotangent.values + i;
-        AddVector(totals + i, {weight * part[0], weight * part[1], weight * part[2], weight * part[3]});
-      }
-    });
+// Memory serves atomics by the sector of 32 bytes. If each thread added its own lane piece by piece, every instruction
+// would touch a part of each of many sectors. So the warp deals its lanes out again, and adjacent threads call `add`
+// with adjacent pieces. The whole warp calls this.
+template <int kBlockSize, int kChannels, class L, class Add>
+JD_DEVICE void DealOut(const Offer<L>& offer, const Add& add) {
+  using Dealt = Piece<typename L::Real, kChannels>;
+  using Values = decltype(Dealt::cotangent);
+  constexpr int kPieces = L::kCount / kChannels;
+  if constexpr (kPieces == 1) {
+    Dealt own{static_cast<int>(threadIdx.x), 0, offer.lane, {}};
+    JD_UNROLL
+    for (int i = 0; i < kChannels; ++i) own.cotangent.values[i] = offer.cotangent.values[i];
+    if (offer.lane != kNoLane) add(own);
   } else {
-    // If each thread added its own lane, every instruction would touch one word of each lane. So the warp deals its
-    // lanes out again, and adjacent threads add adjacent channels.
     auto& offered = Shared<OfferedLanes<L, kBlockSize>>();
     __syncwarp();
-    offered.cotangents[threadIdx.x] = cotangent;
-    offered.lanes[threadIdx.x] = lane;
+    offered.cotangents[threadIdx.x] = offer.cotangent;
+    offered.lanes[threadIdx.x] = offer.lane;
     __syncwarp();
-    const int first = threadIdx.x / kWarpSize * kWarpSize, channel = threadIdx.x % L::kCount;
+    const int first = threadIdx.x / kWarpSize * kWarpSize, channel = threadIdx.x % kPieces * kChannels;
     JD_NO_UNROLL
-    for (int owner = first + threadIdx.x % kWarpSize / L::kCount; owner < first + kWarpSize;
-         owner += kWarpSize / L::kCount) {
-      const uint64_t dealt = offered.lanes[owner];
-      if (dealt != kNoLane) add_one(owner, dx + dealt + channel, offered.cotangents[owner].values[channel]);
+    for (int owner = first + threadIdx.x % kWarpSize / kPieces; owner < first + kWarpSize;
+         owner += kWarpSize / kPieces) {
+      const uint64_t lane = offered.lanes[owner];
+      if (lane != kNoLane) add(Dealt{owner, channel, lane, Values::Load(offered.cotangents[owner].values + channel)});
     }
   }
+}
+
+template <class Real>
+JD_DEVICE void AddAtomically(Real* total, Real weight, const Lane<Real, 1>& lane) {
+  atomicAdd(total, weight * lane.values[0]);
+}
+
+JD_DEVICE void AddAtomically(float* totals, float weight, const Lane<float, 4>& lane) {
+  const float* const values = lane.values;
+  AddVector(totals, {weight * values[0], weight * values[1], weight * values[2], weight * values[3]});
+}
+
+// The whole warp calls this. A team's probe lies in `probes` at its leader's index.
+template <int kBlockSize, class L, int kRank>
+JD_DEVICE void Scatter(const Teams& teams, const Probe<typename L::Real, kRank>* probes, const ImageLayout& image,
+                       typename L::Real* dx, const Offer<L>& offer) {
+  const auto add = [&](const auto& piece) {
+    const auto probe = probes[teams.LeaderOf(piece.owner)];
+    JD_UNROLL
+    for (int corner = 0; corner < 1 << kRank; ++corner) {
+      if (!probe.TakesShare(corner)) continue;
+      auto* const totals = image.AtPixel(dx + piece.lane + piece.channel, probe.pixels[corner]);
+      AddAtomically(totals, probe.weights[corner], piece.cotangent);
+    }
+  };
+  if constexpr (L::kCount > 1) {
+    if (HasVectorAtomics()) return DealOut<kBlockSize, 4>(offer, add);
+  }
+  DealOut<kBlockSize, 1>(offer, add);
 }
 
 }  // namespace jax_deform::cuda

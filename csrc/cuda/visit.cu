@@ -52,8 +52,8 @@ __global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<L, kRank>)
           for (int j = 0; j < 1 << kRank; ++j) dots[j] = L::From(loaded).Dot(L::From(corners.raw[j]));
         }
         if (arrays.dx) {
-          const uint64_t lane = busy ? image_start + channel : kNoLane;
-          Scatter<kBlockSize>(teams, probes + i, image, arrays.dx, lane, L::From(loaded));
+          const Offer<L> offer{busy ? image_start + channel : kNoLane, L::From(loaded)};
+          Scatter<kBlockSize>(teams, probes + i, image, arrays.dx, offer);
         }
         if (!arrays.x) continue;
         teams.Sum(dots);

@@ -17,13 +17,14 @@
 #include <numeric>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
 namespace jax_deform::twin {
 namespace {
 
 constexpr int kWarpSize = 32, kMaxThreads = 1024;
-constexpr size_t kMaxSharedBytes = 48 * 1024;
+constexpr size_t kMaxSharedBytes = 48 * 1024, kSectorBytes = 32;
 
 struct Fiber {
   jmp_buf start;  // Jumping here runs the current thread from its beginning.
@@ -33,7 +34,7 @@ struct Fiber {
 struct Thread {
   Fiber* fiber;  // null until it starts
   int64_t accesses;
-  int exchanges;
+  int exchanges, vector_atomics;
 };
 
 struct Barrier {
@@ -51,6 +52,7 @@ jmp_buf resume[kMaxThreads], host;
 std::vector<int> ready;  // The last runs first, so each barrier reverses the order.
 Barrier block_barrier, warp_barriers[kMaxThreads / kWarpSize];
 uint64_t exchanged[2][kMaxThreads];
+std::vector<std::tuple<int, int, uintptr_t>> sectors_touched;  // by the block: the warp, its instruction, the sector
 uint64_t blocks_started;
 size_t shared_bytes;
 int unfinished;
@@ -92,12 +94,16 @@ void AddFiber() {
 void RunBlock(const std::vector<int>& order) {
   ++blocks_started;
   shared_bytes = 0;
+  sectors_touched.clear();
   ready = order;
   unfinished = blockDim.x;
   std::fill_n(threads, blockDim.x, Thread{});
   if (!_setjmp(host)) RunNext();
   if (failure) throw std::runtime_error(failure);
   if (unfinished) throw std::runtime_error("some threads wait at a barrier that others never reach");
+  std::sort(sectors_touched.begin(), sectors_touched.end());
+  controls.vector_atomic_sectors +=
+      std::unique(sectors_touched.begin(), sectors_touched.end()) - sectors_touched.begin();
 }
 
 void Wait(Barrier& barrier, size_t count, int line) {
@@ -171,6 +177,12 @@ uint64_t Exchange(unsigned mask, uint64_t value, int lane, int line) {
   slots[threadIdx.x] = value;
   WaitForWarp(mask, line);
   return slots[threadIdx.x / kWarpSize * kWarpSize + lane % kWarpSize];
+}
+
+void CountVectorAtomic(const void* address, size_t bytes) {
+  controls.vector_atomic_bytes += bytes;
+  sectors_touched.emplace_back(threadIdx.x / kWarpSize, threads[threadIdx.x].vector_atomics++,
+                               reinterpret_cast<uintptr_t>(address) / kSectorBytes);
 }
 
 void ClaimShared(void* variable, size_t bytes, uint64_t& last_block) {

@@ -18,7 +18,7 @@ namespace jax_deform::twin {
 // tests/twin/library.py describes these.
 struct Controls {
   int64_t order = 1, default_stream = 0, vector_atomics = 1, max_windows_per_launch = INT32_MAX;
-  int64_t launches = 0, busiest_thread = 0;
+  int64_t launches = 0, busiest_thread = 0, vector_atomic_bytes = 0, vector_atomic_sectors = 0;
 };
 inline Controls controls;
 inline CUstream_st xla_stream;
@@ -39,6 +39,11 @@ void WaitForWarp(unsigned mask, int line);
 
 // Gives `value` to the warp, and returns the one that `lane` gave.
 uint64_t Exchange(unsigned mask, uint64_t value, int lane, int line);
+
+// Counts the bytes of a vector atomic, and the sector of 32 bytes that it touches unless the same instruction of the
+// warp has touched that already. An instruction is taken to be the n-th vector atomic of each thread, which is so as
+// long as no thread skips one.
+void CountVectorAtomic(const void* address, size_t bytes);
 
 // Fills a shared variable with NaN when a block first asks for it, so that reading what no thread wrote shows.
 void ClaimShared(void* variable, size_t bytes, uint64_t& last_block);

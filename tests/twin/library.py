@@ -34,6 +34,8 @@ class Controls(ctypes.Structure):
         ("max_windows_per_launch", ctypes.c_int64),
         ("launches", ctypes.c_int64),  # Counts kernels, memsets and copies.
         ("busiest_thread", ctypes.c_int64),  # The most lanes that one thread has loaded or stored in one launch.
+        ("vector_atomic_bytes", ctypes.c_int64),
+        ("vector_atomic_sectors", ctypes.c_int64),  # Those of 32 bytes, counted once for each instruction of a warp.
     )
 
 
@@ -102,7 +104,7 @@ def load():
 def controls():
     """Changes to them last until the end of the block."""
     live = load().twin_controls()
-    live[0].launches = live[0].busiest_thread = 0
+    live[0].launches = live[0].busiest_thread = live[0].vector_atomic_bytes = live[0].vector_atomic_sectors = 0
     saved = Controls.from_buffer_copy(live[0])
     try:
         yield live[0]

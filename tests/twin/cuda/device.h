@@ -32,6 +32,7 @@ Wide& As(T* pointer) {
 inline bool HasVectorAtomics() { return twin::controls.vector_atomics; }
 
 inline void AddVector(float* total, float4 value) {
+  twin::CountVectorAtomic(total, sizeof value);
   float4& sum = As<float4>(total);
   sum = {sum.x + value.x, sum.y + value.y, sum.z + value.z, sum.w + value.w};
 }
