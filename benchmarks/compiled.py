@@ -22,8 +22,9 @@ _ATTRIBUTE = re.compile(r"(\w+) = dense<([^>]+)> : tensor<(\d+)xi64>")
 
 class Figures(NamedTuple):
     path: str  # Of the gradient of x: "atomic" or "sorted".
+    calls: int  # Of our handlers.
     launches: int
-    bytes_moved: int
+    bytes_moved: int  # Without our handlers' workspaces.
     bytes_copied: int  # Those moved by what is neither one of our kernels nor a matrix product.
     temporary_bytes: int
 
@@ -51,8 +52,9 @@ def figures(compiled: jax.stages.Compiled) -> Figures:
         raise ValueError("this program is cut into slabs, whose launches and bytes are not counted")
     return Figures(
         path=backward[0].path,
+        calls=sum(plan is not None for _, plan in plans),
         launches=sum(plan.launches if plan else 1 for _, plan in plans),
-        bytes_moved=sum(step.bytes for step in program),
+        bytes_moved=sum(step.bytes - (step.results[-1].size if plan else 0) for step, plan in plans),
         bytes_copied=sum(step.bytes for step, plan in plans if not plan and not _is_product(step)),
         temporary_bytes=temporary_bytes(compiled),
     )

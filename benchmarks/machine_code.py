@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CSRC = Path(__file__).resolve().parent.parent / "csrc"
-SOURCES = ("forward.cu", "visit.cu", "sorted/build_list.cu", "sorted/sum_pixels.cu")
+SOURCES = ("forward.cu", "visit.cu", "crowds.cu", "sorted/build_list.cu", "sorted/sum_pixels.cu")
 
 # An instruction belongs to a step if it was inlined from a line of the source that has one of these.
 LOCATES_WINDOW = ("windows.At<",)
@@ -114,8 +114,9 @@ def kernels(source: str, architecture: str) -> Iterator[Kernel]:
         yield Kernel(name, int(registers), spilt, functions[mangled])
 
 
-def rank_of(kernel: Kernel) -> int:
-    return int(re.findall(r", (\d)(?:, \w+)?>$", kernel.name)[0])
+def serves(kernel: Kernel, ranks: list[int]) -> bool:
+    """A kernel with no rank among its template arguments serves every rank."""
+    return all(int(rank) in ranks for rank in re.findall(r"[< ](\d)(?:, \w+)?>$", kernel.name))
 
 
 def main() -> None:
@@ -131,7 +132,7 @@ def main() -> None:
     for architecture in args.architectures:
         for source in args.sources:
             for kernel in sorted(kernels(source, architecture), key=lambda kernel: kernel.name):
-                if rank_of(kernel) not in args.ranks:
+                if not serves(kernel, args.ranks):
                     continue
                 sample = kernel.count(LOCATES_SAMPLE, without=IS_RARE)
                 counts = kernel.count(LOCATES_WINDOW), sample, kernel.count(LOCATES_SAMPLE) - sample

@@ -1,4 +1,4 @@
-// Hands out pieces of a workspace whose size has been checked.
+// Hands out pieces of a workspace.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,15 @@ class Arena {
  public:
   static constexpr uintptr_t kAlignment = 256;  // CUB's, and more than any load's. A piece may waste this much.
 
-  explicit Arena(Workspace workspace)
-      : next_(reinterpret_cast<uintptr_t>(workspace.data)), end_(next_ + workspace.bytes) {}
+  // `planned_bytes` is the pass's bound on all that it will take.
+  Arena(Workspace workspace, int64_t planned_bytes)
+      : start_(reinterpret_cast<uintptr_t>(workspace.data)), next_(start_), end_(start_ + planned_bytes) {
+    Require(planned_bytes <= workspace.bytes, "the workspace must have at least ", planned_bytes, " bytes, got ",
+            workspace.bytes);
+  }
+
+  // From the start of the workspace, with the gaps between pieces.
+  size_t bytes_taken() const { return next_ - start_; }
 
   template <class T>
   T* Take(int64_t count) {
@@ -23,7 +30,7 @@ class Arena {
   }
 
  private:
-  uintptr_t next_, end_;
+  uintptr_t start_, next_, end_;
 };
 
 }  // namespace jax_deform::cuda

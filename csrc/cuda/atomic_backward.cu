@@ -1,4 +1,5 @@
 // The backward pass as one visit, which adds to dx with atomics.
+#include "cuda/crowds.h"
 #include "cuda/launch.h"
 #include "cuda/passes.h"
 #include "cuda/visit.h"
@@ -22,15 +23,19 @@ void StartDx(Stream stream, const Gather& gather) {
   }
 }
 
-void Queue(Stream stream, const Gather& gather, Workspace) {
+void Queue(Stream stream, const Gather& gather, Workspace workspace) {
+  const Crowds crowds = QueueFindCrowds(stream, gather, workspace);
   if (MustStartDx(gather)) StartDx(stream, gather);
-  QueueVisit(stream, gather, static_cast<bool>(gather.dx));
+  QueueVisit(stream, gather, static_cast<bool>(gather.dx), crowds);
+  QueueAddCrowds(stream, gather, crowds);
 }
 
 }  // namespace
 
 Pass AtomicBackward(const Gather& gather) {
-  return {"atomic", Queue, MustStartDx(gather) + VisitLaunches(gather, static_cast<bool>(gather.dx))};
+  const int64_t launches =
+      CrowdsLaunches(gather) + MustStartDx(gather) + VisitLaunches(gather, static_cast<bool>(gather.dx));
+  return {"atomic", Queue, launches, CrowdsWorkspace(gather)};
 }
 
 }  // namespace jax_deform::cuda

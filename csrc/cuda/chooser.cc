@@ -10,15 +10,18 @@ bool HasWideHalfPrecisionGroups(const Gather& gather) {
   return SizeOf(gather.columns.dtype) == 2 && gather.group_width() >= 64;
 }
 
-// Atomics add a pixel's terms one by one: they queue up, and a float32 total stops growing at 2^24 equal ones. The
-// sorted pass adds partial sums. Shapes show only the average crowd.
+// Atomics on one pixel queue up, and the sorted pass adds partial sums side by side. Shapes show only the average over
+// the pixels; the atomic pass looks for single crowded ones itself.
 bool HasCrowdedPixels(const Gather& gather) {
   constexpr int64_t kSamplesPerPixel = 1024;
-  return gather.samples() / gather.groups / kSamplesPerPixel >= gather.dx.examples * gather.geometry.input_pixels;
+  const int64_t pixels = gather.dx.examples * gather.geometry.input_pixels;
+  return gather.samples() / gather.groups / kSamplesPerPixel >= CeilDiv(pixels, gather.options.slabs);
 }
 
 // Atomics have no fixed order, and cannot round dx.
-bool MustSort(const Gather& gather) { return gather.reproducible || gather.dx.dtype != Accumulation(gather.dx.dtype); }
+bool MustSort(const Gather& gather) {
+  return gather.options.reproducible || gather.dx.dtype != Accumulation(gather.dx.dtype);
+}
 
 }  // namespace
 

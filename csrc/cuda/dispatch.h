@@ -19,7 +19,8 @@ void WithRank(const Gather& gather, const Body& body) {
 
 // A wide lane must be aligned in every array, and must not straddle two offset groups or two planes.
 inline bool AllowsWideLanes(const Gather& gather) {
-  for (const void* data : {gather.x.data, gather.dx.data, gather.dx_so_far.data, gather.columns.data}) {
+  for (const void* data :
+       {gather.x.data, gather.dx.data, gather.dx_so_far.data, gather.columns.data, gather.columns_out.data}) {
     if (reinterpret_cast<uintptr_t>(data) % kLaneBytes != 0) return false;
   }
   const int channels = kLaneBytes / SizeOf(gather.columns.dtype);

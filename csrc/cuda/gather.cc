@@ -47,12 +47,26 @@ Gather BindGather(const Geometry& geometry, const SamplingBuffers& buffers, Buff
 
   const Batch batch(batch_rank, {&x, &offset, &mask, &dx, &plane});
   const Sampling sampling = BindSampling(geometry, batch, {x, offset, mask, dx, {}, {}});
-  Gather gather{sampling, BindColumns(sampling, batch, plane, planes, shard_rank), placement.origin, {}, false};
+  Gather gather{sampling, BindColumns(sampling, batch, plane, planes, shard_rank), placement.origin, {}, {}, {}};
   gather.doffset = BindPerSample(gather, batch, doffset, {gather.groups, geometry.taps, geometry.rank});
   gather.dmask = BindPerSample(gather, batch, dmask, {gather.groups, geometry.taps});
   Require(gather.images * geometry.output_pixels <= kMaxSamples / gather.samples_per_pixel(),
           "the batch must have at most ", kMaxSamples, " samples");
   return gather;
+}
+
+// A column can replace its cotangent only if no other sample reads that.
+Operand BindColumnsOut(const Gather& gather, const BackwardBuffers& buffers) {
+  const Buffer &columns = buffers.columns, &cotangent = buffers.cotangent;
+  Require(columns.dtype == cotangent.dtype && columns.dims == cotangent.dims,
+          "columns must have the dtype and shape of the cotangent, ", cotangent.dtype, " ", cotangent.dims, ", got ",
+          columns.dtype, " ", columns.dims);
+  Require(gather.x && !gather.geometry.cubic, "columns need x and linear samples");
+  Require(gather.columns.examples == gather.images && gather.columns.taps == gather.geometry.taps,
+          "columns need a cotangent for every sample, got ", cotangent.dims);
+  Operand operand = gather.columns;
+  operand.data = columns.data;
+  return operand;
 }
 
 }  // namespace
@@ -65,7 +79,8 @@ Gather BindForward(const Geometry& geometry, const SamplingBuffers& buffers, con
   return gather;
 }
 
-Gather BindBackward(const Geometry& geometry, const BackwardBuffers& buffers, Placement placement, bool reproducible) {
+Gather BindBackward(const Geometry& geometry, const BackwardBuffers& buffers, Placement placement,
+                    BackwardOptions options) {
   Gather gather = BindGather(geometry, buffers, buffers.cotangent, placement);
   if (const Buffer &so_far = buffers.dx_so_far, &dx = buffers.dx; so_far) {
     Require(so_far.dtype == dx.dtype && so_far.dims == dx.dims, "dx_so_far must have the dtype and shape of dx, ",
@@ -73,7 +88,10 @@ Gather BindBackward(const Geometry& geometry, const BackwardBuffers& buffers, Pl
     gather.dx_so_far = gather.dx;
     gather.dx_so_far.data = so_far.data;
   }
-  gather.reproducible = reproducible;
+  if (buffers.columns) gather.columns_out = BindColumnsOut(gather, buffers);
+  Require(options.slabs >= 1 && options.slabs <= kMaxPixels, "slabs must lie between 1 and ", kMaxPixels, ", got ",
+          options.slabs);
+  gather.options = options;
 
   const Dtype dtype = gather.columns.dtype, sums = Accumulation(dtype);
   Require(!gather.dx || gather.dx.dtype == sums || (gather.dx.dtype == dtype && !gather.dx_so_far), "dx must be ", sums,

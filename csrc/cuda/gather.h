@@ -12,14 +12,20 @@ struct Columns : Operand {
   int64_t examples_per_shard;
 };
 
+struct BackwardOptions {
+  bool reproducible;
+  int64_t slabs;  // how many calls of this size would cover one image, if its rows are cut into slabs; otherwise 1
+};
+
 struct Gather : Sampling {
   Columns columns;        // the forward pass's result, or the backward pass's cotangent
   const int32_t* origin;  // on the device, or null: how far every window is moved along each axis, in input pixels
 
   // Only the backward pass has these. Its `doffset` and `dmask` have an element for every sample, even where the
   // operand is shared. `dx` has the dtype of sums, or else that of the cotangent.
-  Operand dx_so_far;  // optional: `dx` includes it. The two may be one buffer.
-  bool reproducible;
+  Operand dx_so_far;    // optional: `dx` includes it. The two may be one buffer.
+  Operand columns_out;  // optional: gets the forward pass's columns. It may be the buffer of the cotangent.
+  BackwardOptions options;
 
   // A window is the taps of one offset group at one output pixel.
   int64_t windows() const { return images * geometry.output_pixels * groups; }
@@ -36,12 +42,13 @@ struct Placement {
 };
 
 struct BackwardBuffers : SamplingBuffers {
-  Buffer cotangent, dx_so_far;
+  Buffer cotangent, dx_so_far, columns;
 };
 
 // These throw std::invalid_argument if the buffers disagree.
 Gather BindForward(const Geometry& geometry, const SamplingBuffers& buffers, const Buffer& columns,
                    Placement placement);
-Gather BindBackward(const Geometry& geometry, const BackwardBuffers& buffers, Placement placement, bool reproducible);
+Gather BindBackward(const Geometry& geometry, const BackwardBuffers& buffers, Placement placement,
+                    BackwardOptions options);
 
 }  // namespace jax_deform::cuda

@@ -32,15 +32,17 @@ ffi::Error Forward(Stream stream, Input x, Input offset, Input mask, Input origi
 }
 
 ffi::Error Backward(Stream stream, Input x, Input offset, Input mask, Input origin, Input cotangent, Input dx_so_far,
-                    Output dx, Output doffset, Output dmask, Scratch scratch, ffi::Dictionary attributes) {
+                    Output dx, Output doffset, Output dmask, Output columns, Scratch scratch,
+                    ffi::Dictionary attributes) {
   return Guarded([&] {
     const Geometry geometry = ToGeometry(attributes);
     const BackwardBuffers buffers{{ToBuffer("x", x), ToBuffer("offset", offset), ToBuffer("mask", mask),
                                    ToBuffer("dx", *dx), ToBuffer("doffset", *doffset), ToBuffer("dmask", *dmask)},
                                   ToBuffer("cotangent", cotangent),
-                                  ToBuffer("dx_so_far", dx_so_far)};
-    const Gather gather =
-        BindBackward(geometry, buffers, BindOrigin(origin, geometry), Attribute<bool>(attributes, "reproducible"));
+                                  ToBuffer("dx_so_far", dx_so_far),
+                                  ToBuffer("columns", *columns)};
+    const BackwardOptions options{Attribute<bool>(attributes, "reproducible"), Attribute<int64_t>(attributes, "slabs")};
+    const Gather gather = BindBackward(geometry, buffers, BindOrigin(origin, geometry), options);
     const Workspace workspace = ToWorkspace(*scratch);
     ChooseBackward(gather, workspace.bytes).queue(stream, gather, workspace);
   });
@@ -61,6 +63,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_deform_cuda_gather_backward, Backward,
                               BindInputs()
                                   .Arg<Input>()
                                   .Arg<Input>()
+                                  .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Ret<ffi::AnyBuffer>()

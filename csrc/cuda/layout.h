@@ -28,6 +28,7 @@ struct ImageLayout {
         group_width(gather.group_width()) {}
 
   JD_DEVICE uint64_t Start(uint32_t image) const { return examples.Of(image) * example_size; }
+  JD_DEVICE uint64_t GroupStart(uint32_t image, uint32_t group) const { return Start(image) + group * group_width; }
 
   template <class T>
   JD_DEVICE T* AtPixel(T* first_pixel, int pixel) const {

@@ -16,9 +16,9 @@ py::dict Handlers() {
 }
 
 Plan PlanNamed(const NamedAttributes& attributes, const NamedBuffers& named, size_t shard_rank, bool reproducible,
-               int64_t workspace_bytes) {
+               int64_t slabs, int64_t workspace_bytes) {
   const auto get = [&](const char* name) { return ToBuffer(name, named); };
-  return MakePlan(ToGeometry(attributes), get, shard_rank, reproducible, workspace_bytes);
+  return MakePlan(ToGeometry(attributes), get, shard_rank, {reproducible, slabs}, workspace_bytes);
 }
 
 }  // namespace
@@ -26,7 +26,8 @@ Plan PlanNamed(const NamedAttributes& attributes, const NamedBuffers& named, siz
 PYBIND11_MODULE(_cuda, module) {
   module.attr("jaxlib_version") = JAXLIB_VERSION;
   module.def("handlers", Handlers);
-  module.def("plan", PlanNamed, "attributes"_a, "buffers"_a, "shard_rank"_a, "reproducible"_a, "workspace_bytes"_a);
+  module.def("plan", PlanNamed, "attributes"_a, "buffers"_a, "shard_rank"_a, "reproducible"_a, "slabs"_a,
+             "workspace_bytes"_a);
 }
 
 }  // namespace jax_deform::cuda

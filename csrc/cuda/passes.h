@@ -12,11 +12,13 @@ namespace jax_deform::cuda {
 // It is linear, so that it also bounds a slab of the call, or a batch of symbolic size.
 struct WorkspaceSize {
   int64_t fixed = 0;
-  int64_t per_image = 0;  // for each example of dx
-  int64_t per_pixel = 0;  // for each output pixel of each image
+  int64_t per_example = 0;  // for each example of dx
+  int64_t per_image = 0;    // for each image of the batch. A slab of an image's rows needs about as much as the image.
+  int64_t per_pixel = 0;    // for each output pixel of each image
 
   int64_t Bytes(const Gather& gather) const {
-    return fixed + per_image * gather.dx.examples + per_pixel * gather.images * gather.geometry.output_pixels;
+    return fixed + per_example * gather.dx.examples +
+           (per_image + per_pixel * gather.geometry.output_pixels) * gather.images;
   }
 };
 
@@ -39,7 +41,7 @@ bool CanSortOneImage(const Gather& gather);
 Pass ChooseForward(const Gather& gather);
 Pass ChooseBackward(const Gather& gather, int64_t workspace_bytes);
 
-// The choice if neither memory nor size mattered. No slab of the call needs more workspace than this asks for.
+// The choice if neither memory nor size mattered. Python sizes the slabs of the call by this pass's workspace.
 Pass PreferredBackward(const Gather& gather);
 
 }  // namespace jax_deform::cuda

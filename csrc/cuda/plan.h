@@ -6,8 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "common/buffer.h"
-#include "common/geometry.h"
+#include "cuda/gather.h"
 
 namespace jax_deform::cuda {
 
@@ -15,6 +14,6 @@ using Plan = std::pair<std::string, std::map<std::string, int64_t>>;  // the pas
 
 // `get` gives a buffer by its name. With a cotangent, the plan is the backward handler's.
 Plan MakePlan(const Geometry& geometry, const std::function<Buffer(const char*)>& get, size_t shard_rank,
-              bool reproducible, int64_t workspace_bytes);
+              BackwardOptions options, int64_t workspace_bytes);
 
 }  // namespace jax_deform::cuda

@@ -19,13 +19,14 @@ struct alignas(16) Probe {
   int pixels[kCorners];    // or kOutside
   Real weights[kCorners];  // with the mask
   Real fraction[kRank], mask;
-  int weightless;  // A bit for each corner that takes no part in a value, so that an inf or NaN does not cross it.
+  uint16_t weightless;  // A bit for each corner that takes no part in a value, so that an inf or NaN does not cross it.
+  uint16_t crowded;     // A bit for each corner whose share of the cotangent goes to a crowd's sums, and not to dx.
 
   static JD_DEVICE Probe Of(const Windows& windows, const Window<kRank>& window, uint32_t tap, int part) {
     const auto sample = Sample<Real, kRank>::Of(windows, window, tap, part);
     Probe probe;
     probe.mask = sample.mask;
-    probe.weightless = 0;
+    probe.weightless = probe.crowded = 0;
     JD_UNROLL
     for (int axis = 0; axis < kRank; ++axis) probe.fraction[axis] = sample.spans[axis].fraction;
     JD_UNROLL
@@ -38,6 +39,8 @@ struct alignas(16) Probe {
   }
 
   JD_DEVICE bool Weighs(int corner) const { return !(weightless >> corner & 1); }
+
+  JD_DEVICE bool IsCrowded(int corner) const { return crowded >> corner & 1; }
 
   // Whether the corner's pixel gets a part of the sample's cotangent.
   JD_DEVICE bool TakesShare(int corner) const { return pixels[corner] != kOutside && Weighs(corner); }

@@ -1,6 +1,7 @@
 // Adds a sample's cotangent to its corners in dx, with atomics, whose order differs from run to run.
 #pragma once
 
+#include "cuda/crowds.h"
 #include "cuda/teams.h"
 
 namespace jax_deform::cuda {
@@ -76,7 +77,7 @@ JD_DEVICE void Scatter(const Teams& teams, const Probe<typename L::Real, kRank>*
     const auto probe = probes[teams.LeaderOf(piece.owner)];
     JD_UNROLL
     for (int corner = 0; corner < 1 << kRank; ++corner) {
-      if (!probe.TakesShare(corner)) continue;
+      if (!probe.TakesShare(corner) || probe.IsCrowded(corner)) continue;
       auto* const totals = image.AtPixel(dx + piece.lane + piece.channel, probe.pixels[corner]);
       AddAtomically(totals, probe.weights[corner], piece.cotangent);
     }
@@ -85,6 +86,39 @@ JD_DEVICE void Scatter(const Teams& teams, const Probe<typename L::Real, kRank>*
     if (HasVectorAtomics()) return DealOut<kBlockSize, 4>(offer, add);
   }
   DealOut<kBlockSize, 1>(offer, add);
+}
+
+// Marks the crowded corners of the `count` probes that the team has just located. The whole warp calls this.
+template <class Real, int kRank>
+JD_DEVICE void MarkCrowds(const Teams& teams, int count, const ImageLayout& image, const Crowds& crowds,
+                          uint64_t group_start, Probe<Real, kRank>* probes) {
+  if (teams.Locates(count)) {
+    Probe<Real, kRank>& probe = probes[threadIdx.x];
+    JD_NO_UNROLL
+    for (int corner = 0; corner < 1 << kRank; ++corner) {
+      if (probe.TakesShare(corner) && crowds.SumsOf(image, group_start, probe.pixels[corner]))
+        probe.crowded |= 1 << corner;
+    }
+  }
+  __syncwarp();
+}
+
+// Adds the shares that `Scatter` leaves out. `turn` is the channel in its group at which a team's first lane starts.
+// The whole warp calls this.
+template <int kBlockSize, class L, int kRank>
+JD_DEVICE void ScatterToCrowds(const Teams& teams, const Probe<typename L::Real, kRank>* probes,
+                               const ImageLayout& image, const Crowds& crowds, uint32_t turn, const Offer<L>& offer) {
+  DealOut<kBlockSize, 1>(offer, [&](const auto& piece) {
+    const int leader = teams.LeaderOf(piece.owner);
+    const uint32_t in_group = turn + (piece.owner - leader) * L::kCount;
+    const auto& probe = probes[leader];
+    JD_NO_UNROLL
+    for (int corner = 0; probe.crowded >> corner != 0; ++corner) {
+      if (!probe.IsCrowded(corner)) continue;
+      double* const sums = crowds.SumsOf(image, piece.lane - in_group, probe.pixels[corner]);
+      atomicAdd(sums + in_group + piece.channel, double{probe.weights[corner] * piece.cotangent.values[0]});
+    }
+  });
 }
 
 }  // namespace jax_deform::cuda

@@ -30,14 +30,16 @@ class Teams {
     return windows.At<kRank>(portion_, is_spare() ? 0 : index());
   }
 
+  // Whether this thread has a probe of its own, in a round of `count` taps.
+  JD_DEVICE bool Locates(int count) const { return member() < count && !is_spare(); }
+
   // Fills the team's part of `probes`, which has one for each thread of the block. Returns how many taps it located.
   template <class Real, int kRank>
   JD_DEVICE int LocateRound(const Windows& windows, const Window<kRank>& window, int first_tap, int part,
                             Probe<Real, kRank>* probes) const {
     const int count = min(windows.geometry.taps - first_tap, size());
     __syncwarp();
-    if (member() < count && !is_spare())
-      probes[threadIdx.x] = Probe<Real, kRank>::Of(windows, window, first_tap + member(), part);
+    if (Locates(count)) probes[threadIdx.x] = Probe<Real, kRank>::Of(windows, window, first_tap + member(), part);
     __syncwarp();
     return count;
   }

@@ -61,11 +61,13 @@ def pool_gradients(
     of_bins = [name for name in wanted.names if name != "x"]
     of_points = {"offset" if name == "grid" else name for name in of_bins}  # Offset and grid both move the points.
 
-    def of_square(call: Call, bins: PoolOperands, cotangent: Array, skipped: Array | None) -> Gradients[Array]:
+    def of_square(
+        call: Call, bins: PoolOperands, cotangent: Array, dx: ShapeDtypeStruct | None, skipped: Array | None
+    ) -> Gradients[Array]:
         inner, moving = _point_call(call, bins), {name: getattr(bins, name) for name in of_bins}
         points, pullback = jax.vjp(partial(_points, call, bins, skipped), moving)
-        arrays = {name: getattr(points, name) for name in {*of_points, *wanted.names} - {"grid"}}
-        types = Gradients(**{name: ShapeDtypeStruct(array.shape, array.dtype) for name, array in arrays.items()})
+        arrays = {name: getattr(points, name) for name in of_points}
+        types = Gradients(dx, **{name: ShapeDtypeStruct(array.shape, array.dtype) for name, array in arrays.items()})
         cotangent = cotangent.reshape(*cotangent.shape[:-3], *inner.geometry.output_shape, cotangent.shape[-1])
         found = gather_gradients(inner, points, cotangent, types)
         cotangents = {name: getattr(found, name).astype(arrays[name].dtype) for name in of_points}
@@ -75,13 +77,15 @@ def pool_gradients(
         call: Call, bins: PoolOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: slabs.Slab
     ) -> Gradients[Array]:
         if not _pooling(call).adaptive:
-            return of_square(call, bins, cotangent, None)
+            return of_square(call, bins, cotangent, wanted.x, None)
         squares = _Squares(call, bins, call.batch_shape(bins, cotangent))
         zeros = Gradients(
             x=None if wanted.x is None else Total.zeros(bins.x, 2),  # Few of a bin's squares read any one pixel.
             **{name: Total.zeros(getattr(squares.bins, name), math.inf) for name in of_bins},
         )
-        sums = squares.summed(partial(of_square, call, squares.bins, squares.slots.of_owners(cotangent)), zeros)
+        # A round's dx is only a part of the sum, so it must not be rounded to half precision.
+        dx = None if wanted.x is None else ShapeDtypeStruct(wanted.x.shape, accumulation_dtype(wanted.x))
+        sums = squares.summed(partial(of_square, call, squares.bins, squares.slots.of_owners(cotangent), dx), zeros)
         merged = {
             name: sum_to(squares.slots.merged(getattr(sums, name)), getattr(wanted, name).shape) for name in of_bins
         }

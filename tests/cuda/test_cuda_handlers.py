@@ -11,11 +11,11 @@ from jax_deform._core.geometry import Geometry
 
 pytestmark = pytest.mark.usefixtures("cuda_kernels")
 
-ATTRIBUTES = Geometry.window((3, 4), 2).attributes() | {"reproducible": True}
+ATTRIBUTES = Geometry.window((3, 4), 2).attributes() | {"reproducible": True, "slabs": 1}
 ABSENT = ShapeDtypeStruct((0,), np.uint8)
 SHAPES = {"x": (2, 12, 8), "offset": (2, 3, 4, 2, 4, 2), "mask": (2, 3, 4, 2, 4), "origin": None}
 SHAPES |= {"columns": (1, 2, 3, 4, 4, 8), "dx_so_far": None}
-SHAPES |= {"dx": SHAPES["x"], "doffset": SHAPES["offset"], "dmask": SHAPES["mask"]}
+SHAPES |= {"dx": SHAPES["x"], "doffset": SHAPES["offset"], "dmask": SHAPES["mask"], "columns_out": None}
 
 
 def buffers(target, changes):
@@ -72,6 +72,10 @@ BAD_BACKWARD = {
     "doffset must have an element for every sample": {"doffset": (2, 1, 4, 2, 4, 2)},
     "dmask must be a batch": {"dmask": (2, 3, 4, 1, 4)},
     "dx_so_far must have the dtype and shape": {"dx_so_far": (1, 12, 8)},
+    "columns must have the dtype and shape of the cotangent": {"columns_out": (1, 2, 3, 4, 1, 8)},
+    "columns need a cotangent for every sample": {"columns": (1, 1, 3, 4, 4, 8), "columns_out": (1, 1, 3, 4, 4, 8)},
+    "columns need x": {"x": None, "doffset": None, "dmask": None, "columns_out": SHAPES["columns"]},
+    "slabs must lie between": {"attributes": ATTRIBUTES | {"slabs": 0}},
     "the workspace must have at least": {"workspace": 4000},
 }
 
@@ -83,12 +87,12 @@ def test_bad_buffers(message):
         call(target, **(BAD_FORWARD | BAD_BACKWARD)[message])
 
 
-def layer(dtype="float32", width=8, size=(3, 4), images=2, image_examples=None, reproducible=False):
+def layer(dtype="float32", width=8, size=(3, 4), images=2, image_examples=None, reproducible=False, slabs=1):
     """The changes for a 2×2 window with two offset groups of `width` channels."""
     x = (image_examples or images, size[0] * size[1], 2 * width)
     offset, mask = (images, *size, 2, 4, 2), (images, *size, 2, 4)
     return {
-        "attributes": Geometry.window(size, 2).attributes() | {"reproducible": reproducible},
+        "attributes": Geometry.window(size, 2).attributes() | {"reproducible": reproducible, "slabs": slabs},
         "x": ShapeDtypeStruct(x, dtype),
         "columns": ShapeDtypeStruct((1, images, *size, 4, 2 * width), dtype),
         **{"offset": offset, "mask": mask, "dx": x, "doffset": offset, "dmask": mask, "workspace": 2**22},
@@ -104,6 +108,12 @@ CHOICES = {
     "two_digits": ("sorted", layer(size=(20, 20), reproducible=True)),
     "crowded": ("sorted", layer(images=256, image_examples=1)),
     "almost_crowded": ("atomic", layer(images=255, image_examples=1)),
+    "crowded_over_its_slabs": ("sorted", layer(size=(20, 20), slabs=512)),
+    "room_for_a_crowd": ("atomic", layer(size=(65, 64), images=1)),
+    "only_dx_and_columns": (
+        "sorted",
+        layer(reproducible=True) | {"doffset": None, "dmask": None, "columns_out": (1, 2, 3, 4, 4, 16)},
+    ),
     "only_dx": ("sorted", layer(reproducible=True) | {"x": None, "doffset": None, "dmask": None}),
     "no_dx": ("atomic", layer(reproducible=True) | {"dx": None}),
     "no_images": ("atomic", layer(images=0, image_examples=1, reproducible=True)),
@@ -120,11 +130,14 @@ def test_a_plan_gives_the_path_and_counts_the_launches(twin, name):
         assert twin.launches == plan(target, **changes).launches
 
 
-def test_the_planned_workspace_is_enough_and_is_checked():
-    changes = layer(size=(20, 20), reproducible=True)
+@pytest.mark.parametrize("options", [{"reproducible": True}, {"slabs": 100}], ids=["sorted", "crowds"])
+def test_the_planned_workspace_is_enough_and_is_checked(options):
+    changes = layer(size=(20, 20), **options)
     planned = plan(handlers.BACKWARD, **changes)
-    needed = planned.fixed_bytes + 2 * planned.bytes_per_image + 2 * 400 * planned.bytes_per_pixel
-    dx, _, dmask = call(handlers.BACKWARD, **changes | {"workspace": needed, "mask": None, "dmask": None})
+    needed = planned.fixed_bytes + 2 * (
+        planned.bytes_per_example + planned.bytes_per_image + 400 * planned.bytes_per_pixel
+    )
+    dx, _, dmask, _ = call(handlers.BACKWARD, **changes | {"workspace": needed, "mask": None, "dmask": None})
     assert (dx.sum(), dmask) == (2 * 16 * 39**2, None)
     with pytest.raises(jax.errors.JaxRuntimeError, match=f"at least {needed} bytes"):
         call(handlers.BACKWARD, **changes | {"workspace": needed - 1})

@@ -45,6 +45,7 @@ def test_lanes_and_layouts(case):
     planes=op.conv(channels=16, feature_group_count=2, boundary=("wrap", "zeros"), **SMALL),
     volume=op.aggregate(size=(2, 3, 2), channels=6, window=2, boundary=("zeros", "edge", "wrap")),
     single_pixels=op.sample(size=(1, 1, 1), boundary=("zeros", "edge", "wrap"), queries=40),
+    odd_seams=op.sample((1,), (3, 5), boundary="wrap", queries=600),
     levels=op.attention(channels=16, smaller=((2, 2), (1, 3))).astype("bfloat16", locations="float32"),
     shared_image=op.aggregate((2, 3), **SMALL).shared("x", 1).shared("offset", 0, 2),
     more_tiles_than_threads=op.sample((1,), (70, 70), channels=1, groups=1, queries=2100, points=128),
@@ -60,6 +61,26 @@ def test_sorted_gradient(case):
 def test_a_card_without_vector_atomics(twin, case):
     twin.vector_atomics = False
     check(case)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 8), ("bfloat16", 8), ("float16", 32)])
+def test_vector_atomics_fill_their_sectors(twin, dtype, width):
+    """Every sample has four corners, and no two windows read one pixel at once. The poll for crowds finds none."""
+    case = op.aggregate((1,), (64, 65), channels=width, groups=1, window=2, boundary="wrap")
+    check(case.replace(offset=np.full_like(case.arrays["offset"], 0.5)).astype(dtype), wanted=("x",))
+    assert twin.vector_atomic_bytes == 32 * twin.vector_atomic_sectors == 64 * 65 * 4 * 4 * width * 4
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_the_columns_of_a_visit_that_needs_no_dot_products(reproducible):
+    check(op.conv(channels=16, reproducible=reproducible, **SMALL).astype("bfloat16"), wanted=("x", "kernel"))
+
+
+def test_a_corner_of_weight_zero_stays_out_of_the_kernel_gradient():
+    case = op.conv((1,), (4,), channels=1, features=1, groups=1, window=1, strides=2).replace(mask=None)
+    case = case.replace(x=np.float32([[[1], [np.nan], [2], [np.inf]]]), offset=0 * case.arrays["offset"])
+    _, gradients = run(case, cotangent=np.ones((1, 2, 1), np.float32))
+    assert_equal(gradients["kernel"], [[[3]]])
 
 
 def test_more_windows_than_one_launch_takes(twin):

@@ -31,13 +31,14 @@ def calls(text):
 @pytest.mark.parametrize(
     ("case", "wanted", "expected"),
     [
-        (op.conv(), None, (2, 1)),
+        (op.conv(), None, (1, 1)),
+        (op.conv(), ("x", "kernel"), (1, 1)),
         (op.conv(), ("offset",), (1, 1)),
         (op.conv(), ("kernel",), (2, 0)),
         (op.conv(), ("bias",), (1, 0)),
         (op.attention(), None, (1, 1)),
     ],
-    ids=["conv", "offset", "kernel", "bias", "attention"],
+    ids=["conv", "x_and_kernel", "offset", "kernel", "bias", "attention"],
 )
 def test_only_the_calls_that_are_needed(case, wanted, expected):
     assert calls(exported(case, wanted)) == expected
@@ -54,10 +55,11 @@ def test_the_module_lists_the_targets():
     assert set(module.handlers()) == set(TARGETS)
 
 
-def compiled(case):
+def compiled(case, wanted=None):
     """Of a case whose arrays may be too large to exist."""
     types = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in case.arrays.items()}
-    return jax.jit(both_passes(case.function(), case.floats)).lower(types, result_type(case.replace(**types))).compile()
+    passes = jax.jit(both_passes(case.function(), wanted or case.floats))
+    return passes.lower(types, result_type(case.replace(**types))).compile()
 
 
 def enlarged(case, batch, size):
@@ -67,7 +69,13 @@ def enlarged(case, batch, size):
 
 
 def test_columns_are_not_kept_between_the_passes(cuda_kernels):
-    assert calls(compiled(op.conv()).as_text()) == (2, 1)
+    assert calls(compiled(op.conv(), ("kernel",)).as_text()) == (2, 0)
+
+
+def test_the_rounds_of_adaptive_pooling_are_not_rounded():
+    """These groups are wide enough for the sorted pass, which can write a gradient of x in half precision."""
+    text = exported(op.roi_align(channels=64, sampling_ratio=0).astype("bfloat16"), ("x",))
+    assert re.findall(f"@{handlers.BACKWARD}.*-> \\(tensor<\\w+x(\\w+)>", text) == ["f32"]
 
 
 def test_too_many_cells_to_sort_are_refused_before_running(cuda_kernels):

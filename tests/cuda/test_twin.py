@@ -15,6 +15,8 @@ def test_right_and_wrong_kernels(tmp_path):
         "shuffle after return: some threads wait at a barrier that others never reach",
         "divergent barriers: threads wait for each other at different barriers",
         "misaligned load: misaligned address",
+        "read-only load: a store follows a read-only load",
+        "sectors for 32 bytes: 2",
         "shared memory: a block has more than 48 KB of shared memory",
         "large block: a launch has an invalid configuration",
         f"right: {2 * sum(range(96))}",

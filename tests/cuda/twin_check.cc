@@ -31,6 +31,17 @@ __global__ void DivergentBarriers(float*) {
 
 __global__ void MisalignedLoad(float* total) { *total = As<float4>(total + 1).x; }
 
+__global__ void StoreAfterReadOnlyLoad(float* total) {
+  const float before = __ldg(total);
+  As<float>(total) = before + 1;
+}
+
+// Each thread adds both halves of a sector of its own, in two instructions.
+__global__ void AddHalfSectors(float*) {
+  alignas(32) static float sectors[kBlockSize][8];
+  for (int half = 0; half < 2; ++half) AddVector(sectors[threadIdx.x] + 4 * half, {});
+}
+
 __global__ void TooMuchShared(float* total) { *total = Shared<float[12 * 1024 + 1]>()[0]; }
 
 // Prints the distinct outcomes over several orders of the threads.
@@ -57,7 +68,12 @@ int main() {
   Report("shuffle after return", ShuffleAfterReturn);
   Report("divergent barriers", DivergentBarriers);
   Report("misaligned load", MisalignedLoad);
+  Report("read-only load", StoreAfterReadOnlyLoad);
   Report("shared memory", TooMuchShared);
   Report("large block", SumBlock<true>, 2048);
   Report("right", SumBlock<true>);
+
+  using namespace jax_deform::twin;
+  Launch(AddHalfSectors, kBlockSize, kBlockSize, &xla_stream, nullptr);
+  std::cout << "sectors for 32 bytes: " << 32 * controls.vector_atomic_sectors / controls.vector_atomic_bytes << "\n";
 }

@@ -8,12 +8,12 @@ from jax import ShapeDtypeStruct
 import jax_deform
 from benchmarks.cases import LAYERS, Conv
 from benchmarks.compiled import DTYPES, figures, main, temporary_bytes, training_step
-from benchmarks.deviceless import compile_for_gpu, steps
+from benchmarks.deviceless import compile_for_gpu, mesh, steps
 
 pytestmark = pytest.mark.gpu_compiler
 
 BY_NAME = {case.name: case for case in LAYERS}
-LAUNCHES = {"atomic": 16, "sorted": 24}
+LAUNCHES = {"atomic": 11, "sorted": 20}
 GIGABYTE = 10**9
 
 
@@ -21,9 +21,24 @@ GIGABYTE = 10**9
 @pytest.mark.parametrize("case", LAYERS, ids=BY_NAME)
 def test_a_published_layer_runs_whole_and_is_hardly_copied(case, dtype):
     step = figures(training_step(case, case.gpu_batch, dtype))
+    assert step.calls == 2
     assert step.launches <= LAUNCHES[step.path]
     assert step.bytes_copied <= 0.1 * step.bytes_moved
     assert step.temporary_bytes <= GIGABYTE
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_training_step_holds_its_columns_once(gpus):
+    """On two GPUs the columns are gathered again, since XLA's partitioner would not let them overwrite anything."""
+    case, devices = BY_NAME["resnet-c3"], mesh(gpus)
+    divided, whole = (jax.NamedSharding(devices, spec) for spec in (jax.P("gpu"), jax.P()))
+    inputs = [
+        ShapeDtypeStruct((len(a) or 4 * gpus, *a.shape[1:]), a.dtype, sharding=whole if len(a) else divided)
+        for a in case.inputs(0)
+    ]
+    gradients = jax.grad(lambda inputs: (case(*inputs, implementation="native") ** 2).sum())
+    columns = 4 * 100 * 168 * 9 * 128 * 4
+    assert columns <= temporary_bytes(compile_for_gpu(gradients, inputs)) <= 1.3 * columns
 
 
 def test_the_largest_layer_runs_whole_when_reproducible():
@@ -78,4 +93,4 @@ def test_the_command_prints_a_row_for_each_case(monkeypatch, capsys):
     name, batch, path, launches, moved, *_ = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
     # For each pixel, x, offset and weights are read twice and their gradients written; y and its cotangent move once.
     numbers = 64 * 56 * 56 * (3 * (128 + 72 + 36) + 2 * 128)
-    assert (name, batch, path, launches, moved) == ("aggregation", "64", "atomic", "3", f"{4 * numbers / 1e6:,.0f}")
+    assert (name, batch, path, launches, moved) == ("aggregation", "64", "atomic", "6", f"{4 * numbers / 1e6:,.0f}")

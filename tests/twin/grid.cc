@@ -147,6 +147,7 @@ void RunGrid(unsigned blocks, int block_size, const std::function<void()>& kerne
   block_barrier.waiting.clear();
   for (Barrier& barrier : warp_barriers) barrier.waiting.clear();
   failure = nullptr;
+  std::fill(std::begin(read_only_addresses), std::end(read_only_addresses), nullptr);
 
   running_kernel = &kernel;
   gridDim.x = blocks;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <iterator>
 
 struct CUstream_st {};
 
@@ -39,6 +40,13 @@ void WaitForWarp(unsigned mask, int line);
 
 // Gives `value` to the warp, and returns the one that `lane` gave.
 uint64_t Exchange(unsigned mask, uint64_t value, int lane, int line);
+
+// A card's read-only loads must not touch what the same launch writes. The twin remembers the addresses of the latest
+// such loads, and fails a store to one of them.
+inline const void* read_only_addresses[1021];
+inline const void*& ReadOnlySlot(const void* address) {
+  return read_only_addresses[reinterpret_cast<uintptr_t>(address) % std::size(read_only_addresses)];
+}
 
 // Counts the bytes of a vector atomic, and the sector of 32 bytes that it touches unless the same instruction of the
 // warp has touched that already. An instruction is taken to be the n-th vector atomic of each thread, which is so as

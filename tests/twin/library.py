@@ -96,7 +96,7 @@ def load():
     library = register(_build(), "cpu")
     library.twin_controls.restype = ctypes.POINTER(Controls)
     library.twin_plan.restype = ctypes.c_char_p
-    library.twin_plan.argtypes = (ctypes.c_char_p, ctypes.c_int, ctypes.c_bool, ctypes.c_int64)
+    library.twin_plan.argtypes = (ctypes.c_char_p, ctypes.c_int, ctypes.c_bool, ctypes.c_int64, ctypes.c_int64)
     return library
 
 
@@ -112,11 +112,11 @@ def controls():
         live[0] = saved
 
 
-def plan(attributes, buffers, shard_rank, reproducible, workspace_bytes):
+def plan(attributes, buffers, shard_rank, reproducible, slabs, workspace_bytes):
     """`jax_deform._cuda.plan`, from the same C++."""
     named = {name: ("absent", values) for name, values in attributes.items()} | buffers
     text = "\n".join(" ".join([name, dtype, *map(str, numbers)]) for name, (dtype, numbers) in named.items())
-    answer = load().twin_plan(text.encode(), shard_rank, reproducible, workspace_bytes).decode()
+    answer = load().twin_plan(text.encode(), shard_rank, reproducible, slabs, workspace_bytes).decode()
     if answer.startswith("!"):
         raise ValueError(answer[1:])
     name, *words = answer.split()

@@ -65,7 +65,13 @@ T atomicAdd(T* total, T value) {
 }
 
 template <class T>
+T atomicCAS(T* place, T expected, T value) {
+  return std::exchange(*jax_deform::twin::Aligned(place), *place == expected ? value : *place);
+}
+
+template <class T>
 T __ldg(const T* pointer) {
+  jax_deform::twin::ReadOnlySlot(pointer) = pointer;
   return *jax_deform::twin::Aligned(pointer);
 }
 
@@ -75,6 +81,7 @@ T min(T a, T b) {
 }
 
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<__uint128_t>(a) * b >> 64; }
 inline float __uint_as_float(uint32_t bits) { return jax_deform::twin::SameBits<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return jax_deform::twin::SameBits<uint32_t>(value); }
 

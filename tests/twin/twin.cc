@@ -43,13 +43,14 @@ std::map<std::string, Buffer> Parse(const char* text) {
 extern "C" Controls* twin_controls() { return &controls; }
 
 // The plan as words, or "!" and the error.
-extern "C" const char* twin_plan(const char* description, int shard_rank, bool reproducible, int64_t workspace_bytes) {
+extern "C" const char* twin_plan(const char* description, int shard_rank, bool reproducible, int64_t slabs,
+                                 int64_t workspace_bytes) {
   static thread_local std::string answer;
   auto parsed = Parse(description);
   const auto get = [&](const char* name) { return Buffer{name, nullptr, parsed[name].dtype, parsed[name].dims}; };
   try {
     const Geometry geometry = ReadGeometry([&](const char* name) { return parsed[name].dims; });
-    const auto [name, figures] = cuda::MakePlan(geometry, get, shard_rank, reproducible, workspace_bytes);
+    const auto [name, figures] = cuda::MakePlan(geometry, get, shard_rank, {reproducible, slabs}, workspace_bytes);
     answer = name;
     for (const auto& [figure, value] : figures) answer += " " + figure + " " + std::to_string(value);
   } catch (const std::invalid_argument& error) {

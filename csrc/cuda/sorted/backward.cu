@@ -29,8 +29,11 @@ WorkspaceSize WorkspaceOf(const Gather& gather) {
   const int64_t node = CornerBytes(gather) * gather.group_width() + sizeof(uint32_t);
   const int64_t sample =
       3 * sizeof(uint32_t) + kSortBytesPerItem + CornerBytes(gather) + CeilDiv<int64_t>(node, kFanOut - 1);
-  return {kSortFixedBytes + kPieces * int64_t{Arena::kAlignment}, CellsPerImage(gather) * int64_t{sizeof(uint32_t)},
-          gather.samples_per_pixel() * sample << gather.part_bits()};
+  WorkspaceSize size;
+  size.fixed = kSortFixedBytes + kPieces * Arena::kAlignment;
+  size.per_example = CellsPerImage(gather) * sizeof(uint32_t);
+  size.per_pixel = gather.samples_per_pixel() * sample << gather.part_bits();
+  return size;
 }
 
 SortedList TakeList(const Gather& gather, Arena& arena) {
@@ -52,10 +55,8 @@ void Queue(Stream stream, const Gather& gather, Workspace workspace) {
   Require(HasFewEnough(gather), "a sorted gradient must have at most ", kMaxSamples, " samples, ", kMaxRows,
           " rows of cotangent and ", kMaxCells, " cells, got ", ListLength(gather), " samples, ", CotangentRows(gather),
           " rows and ", gather.dx.examples, " images of ", CellsPerImage(gather), " cells");
-  const int64_t bytes = WorkspaceOf(gather).Bytes(gather);
-  Require(bytes <= workspace.bytes, "the workspace must have at least ", bytes, " bytes, got ", workspace.bytes);
 
-  Arena arena(workspace);
+  Arena arena(workspace, WorkspaceOf(gather).Bytes(gather));
   const SortedList list = TakeList(gather, arena);
   const SortArrays unsorted{arena.Take<uint32_t>(list.count), arena.Take<uint32_t>(list.count)};
   QueueFindCells(stream, gather, unsorted, list);

@@ -1,6 +1,7 @@
 """The CUDA back end: the handlers of `gather` around XLA's matrix products, a slab at a time."""
 
 from functools import partial
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -32,7 +33,7 @@ def gather_gradients(
     call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
 ) -> Gradients[Array]:
     cost = handlers.gradients_cost(call, operands, cotangent, wanted)
-    return slabs.gradients(_gather_gradients, call, operands, cotangent, wanted, cost, BUDGET_BYTES)
+    return slabs.gradients(partial(_gather_gradients, call), call, operands, cotangent, wanted, cost, BUDGET_BYTES)
 
 
 pool = partial(pool_by_points.pool, gather)
@@ -50,11 +51,17 @@ def conv_gradients(
     per_image, per_pixel = handlers.gradients_cost(call, operands.sampled, cotangent, wanted)
     if wanted.kernel is not None or _any_sampled(wanted):
         per_pixel += Products(call, operands.kernel).bytes_per_pixel(forward=False)
-    return slabs.gradients(_conv_gradients, call, operands, cotangent, wanted, Cost(per_image, per_pixel), BUDGET_BYTES)
+    cost = Cost(per_image, per_pixel)
+    return slabs.gradients(partial(_conv_gradients, call), call, operands, cotangent, wanted, cost, BUDGET_BYTES)
 
 
 def _any_sampled(wanted: Gradients[ShapeDtypeStruct]) -> bool:
     return any(gradient is not None for gradient in (wanted.x, wanted.offset, wanted.mask))
+
+
+def _slab_count(whole: Call, call: Call, slab: Slab) -> int:
+    """How many slabs of the size of `call` would cover an image of the `whole` call."""
+    return 1 if slab.origin is None else -(-whole.geometry.output_pixels // call.geometry.output_pixels)
 
 
 def _gather(call: Call, operands: GatherOperands, y: ShapeDtypeStruct, slab: Slab) -> Array:
@@ -62,9 +69,10 @@ def _gather(call: Call, operands: GatherOperands, y: ShapeDtypeStruct, slab: Sla
 
 
 def _gather_gradients(
-    call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
+    whole: Call, call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
 ) -> SlabGradients:
-    return handlers.gradients(call, operands, jnp.expand_dims(cotangent, (len(call.shards), -2)), wanted, slab)
+    of_sums = jnp.expand_dims(cotangent, (len(call.shards), -2))
+    return handlers.gradients(call, operands, of_sums, wanted, slab, _slab_count(whole, call, slab))[0]
 
 
 def _conv(call: Call, operands: ConvOperands, y: ShapeDtypeStruct, slab: Slab) -> Array:
@@ -76,16 +84,32 @@ def _conv(call: Call, operands: ConvOperands, y: ShapeDtypeStruct, slab: Slab) -
 
 
 def _conv_gradients(
-    call: Call, operands: ConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
+    whole: Call, call: Call, operands: ConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
 ) -> SlabGradients:
     products = Products(call, operands.kernel)
     gradients: SlabGradients = Gradients()
+    columns = None
+    # XLA would fuse a slab's slice of the cotangent into the products, and can then fail to tile them.
+    cotangent = lax.optimization_barrier(cotangent)
     if _any_sampled(wanted):
-        gradients = handlers.gradients(call, operands.sampled, products.columns_cotangent(cotangent), wanted, slab)
+        of_columns, count = products.columns_cotangent(cotangent), _slab_count(whole, call, slab)
+        overwrite = wanted.kernel is not None and handlers.can_overwrite(call, operands.sampled, of_columns)
+        gradients, columns = handlers.gradients(
+            call, operands.sampled, of_columns, wanted, slab, count, overwrite=overwrite
+        )
     if wanted.kernel is not None:
-        # The columns reuse the memory of the columns' cotangent, so XLA must not gather them until that is freed.
-        x, cotangent, gradients = lax.optimization_barrier((operands.x, cotangent, gradients))
-        columns = handlers.columns(call, operands.sampled._replace(x=x), slab, products.planes, in_backward_pass=True)
+        if columns is None:
+            # The columns reuse the memory of their cotangent, so XLA must not gather them until that is freed.
+            x, cotangent, gradients = lax.optimization_barrier((operands.x, cotangent, gradients))
+            columns = handlers.columns(
+                call, operands.sampled._replace(x=x), slab, products.planes, in_backward_pass=True
+            )
+        elif wanted.x is not None and slab.dx_so_far is None:
+            # Rounding dx first frees its float32 sums, whose memory the product's partial sums can then take.
+            dx, columns = lax.optimization_barrier(
+                (lax.convert_element_type(cast(Array, gradients.x), wanted.x.dtype), columns)
+            )
+            gradients = gradients._replace(x=dx)
         gradients = gradients._replace(kernel=products.kernel_gradient(columns, cotangent))
     if wanted.bias is not None:
         per_image = cotangent.sum(range(-1 - call.geometry.rank, -1), accumulation_dtype(cotangent))

@@ -23,11 +23,11 @@ from jax_deform._core.call import Call, GatherOperands, Gradients
 FORWARD = "jax_deform_cuda_gather_forward"
 BACKWARD = "jax_deform_cuda_gather_backward"
 
-# Each handler's operands and then its results. The workspace follows as a last result.
-_BUFFERS = {
-    FORWARD: ("x", "offset", "mask", "origin", "columns"),
-    BACKWARD: ("x", "offset", "mask", "origin", "cotangent", "dx_so_far", "dx", "doffset", "dmask"),
+_OPERANDS = {
+    FORWARD: ("x", "offset", "mask", "origin"),
+    BACKWARD: ("x", "offset", "mask", "origin", "cotangent", "dx_so_far"),
 }
+_RESULTS = {FORWARD: ("columns",), BACKWARD: ("dx", "doffset", "dmask", "columns")}  # The workspace follows them.
 
 
 class Plan(NamedTuple):
@@ -36,11 +36,13 @@ class Plan(NamedTuple):
     path: str  # "general" for the forward handler; "atomic" or "sorted" for the backward one.
     launches: int  # Kernels and memsets, CUB's included.
     can_round_dx: bool  # Whether dx may have the cotangent's dtype instead of the dtype of sums.
-    # The workspace's size: a fixed part, a part for each image of dx, and a part for each output pixel of each image.
+    # The workspace's size: a fixed part, and a part for each image of dx, for each image of the batch, and for each
+    # output pixel of each image. The batch has more images than dx if they share x.
     fixed_bytes: int
+    bytes_per_example: int
     bytes_per_image: int
     bytes_per_pixel: int
-    # The most that a slab of the call needs. A slab may be small enough for a path that the call is too large for.
+    # What a slab of the call needs. A slab may be small enough for a path that the call is too large for.
     slab_bytes_per_image: int
     slab_bytes_per_pixel: int
 
@@ -57,12 +59,12 @@ def plan(
 ) -> Plan:
     """The plan of a custom call in a compiled program, from all its buffers: empty ones and the workspace too."""
     *types, workspace = (*operands, *results)
-    named = dict(zip(_BUFFERS[target], types, strict=True))
+    named = dict(zip(_OPERANDS[target] + _RESULTS[target], types, strict=True))
     shard_rank = named.pop("origin").ndim - 1
     buffers = {name: (t.dtype.name, t.shape) for name, t in named.items() if t.dtype != np.uint8}
     lists = {name: np.ravel(value).astype(np.int64).tolist() for name, value in attributes.items()}
-    reproducible = bool(attributes.get("reproducible", False))
-    path, figures = extension().plan(lists, buffers, shard_rank, reproducible, math.prod(workspace.shape))
+    reproducible, slabs = bool(attributes.get("reproducible", False)), int(attributes.get("slabs", 1))
+    path, figures = extension().plan(lists, buffers, shard_rank, reproducible, slabs, math.prod(workspace.shape))
     return Plan(path, **figures)
 
 
@@ -86,27 +88,51 @@ def columns(
     return written
 
 
+def can_overwrite(call: Call, operands: GatherOperands, cotangent: Array) -> bool:
+    """Whether the columns can take the place of this, their cotangent, in memory.
+
+    XLA's partitioner drops the aliases of a custom call, so with shard axes the two would be held at once.
+    """
+    own_batch = cotangent.shape[1 : -2 - call.geometry.rank]
+    return not call.shards and own_batch == call.batch_shape(operands)
+
+
 def gradients(
-    call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
-) -> SlabGradients:
-    """The wanted gradients of x, offset and mask, from the cotangent of the columns."""
+    call: Call,
+    operands: GatherOperands,
+    cotangent: Array,
+    wanted: Gradients[ShapeDtypeStruct],
+    slab: Slab,
+    slab_count: int,
+    *,
+    overwrite: bool = False,
+) -> tuple[SlabGradients, Array | None]:
+    """The wanted gradients of x, offset and mask from the cotangent of the columns, and with `overwrite`, the columns.
+
+    `slab_count` is how many slabs of this size would cover an image.
+    """
     shards, buffers = call.shards, _backward_buffers(call, operands, cotangent, wanted)
-    chosen, workspace = _plan_one_shard(call, buffers), 0
+    chosen, workspace = _plan_one_shard(call, buffers, slab_count), 0
     if wanted.x is not None:
-        pixels = _batch(call, operands, cotangent)[len(shards) :] + call.geometry.output_shape
-        workspace = chosen.fixed_bytes + chosen.bytes_per_pixel * math.prod(pixels)
-        workspace += chosen.bytes_per_image * math.prod(wanted.x.shape[len(shards) : -2])
+        images = math.prod(_batch(call, operands, cotangent)[len(shards) :])
+        workspace = chosen.fixed_bytes + chosen.bytes_per_example * math.prod(wanted.x.shape[len(shards) : -2])
+        workspace += images * (chosen.bytes_per_image + chosen.bytes_per_pixel * call.geometry.output_pixels)
         if chosen.can_round_dx and slab.dx_so_far is None and wanted.x.dtype == cotangent.dtype:
             buffers["dx"] = wanted.x
-    dx_so_far = None if slab.dx_so_far is None else slab.dx_so_far.value
-    inputs = [buffers["x"], operands.offset, operands.mask, _origin(call, slab), cotangent, dx_so_far]
-    types = [buffers["dx"], buffers["doffset"], buffers["dmask"]]
-    attributes = call.geometry.attributes() | {"reproducible": call.reproducible}
-    aliases = None if dx_so_far is None else {len(inputs) - 1: 0}  # The handler adds to dx_so_far in place.
-    written = custom_call(BACKWARD, inputs, types, shards, workspace, attributes, aliases)
+    buffers["origin"] = _origin(call, slab)
+    buffers["dx_so_far"] = None if slab.dx_so_far is None else slab.dx_so_far.value
+    buffers["columns"] = ShapeDtypeStruct(cotangent.shape, cotangent.dtype) if overwrite else None
+    aliases = {
+        _OPERANDS[BACKWARD].index(operand): _RESULTS[BACKWARD].index(result)
+        for operand, result in (("dx_so_far", "dx"), ("cotangent", "columns"))
+        if buffers[operand] is not None and buffers[result] is not None
+    }
+    inputs, types = ([buffers[name] for name in names[BACKWARD]] for names in (_OPERANDS, _RESULTS))
+    attributes = call.geometry.attributes() | {"reproducible": call.reproducible, "slabs": slab_count}
+    *written, written_columns = custom_call(BACKWARD, inputs, types, shards, workspace, attributes, aliases)
     pairs = zip(written, wanted, strict=False)
     dx, *others = (None if array is None or goal is None else sum_to(array, goal.shape) for array, goal in pairs)
-    return Gradients(dx if dx is None or dx_so_far is None else DxSoFar(dx), *others)
+    return Gradients(dx if dx is None or slab.dx_so_far is None else DxSoFar(dx), *others), written_columns
 
 
 def gradients_cost(call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]) -> Cost:
@@ -153,7 +179,7 @@ def _backward_buffers(
     }
 
 
-def _plan_one_shard(call: Call, buffers: Mapping[str, Any]) -> Plan:
+def _plan_one_shard(call: Call, buffers: Mapping[str, Any], slab_count: int = 1) -> Plan:
     """A symbolic size counts as 1. If the real size needs more workspace, the handler takes the atomic path."""
 
     def of_shard(shape: Sequence[Any]) -> list[int]:
@@ -161,7 +187,7 @@ def _plan_one_shard(call: Call, buffers: Mapping[str, Any]) -> Plan:
 
     described = {name: (b.dtype.name, of_shard(b.shape)) for name, b in buffers.items() if b is not None}
     path, figures = extension().plan(
-        call.geometry.attributes(), described, len(call.shards), call.reproducible, np.iinfo(np.int64).max
+        call.geometry.attributes(), described, len(call.shards), call.reproducible, slab_count, np.iinfo(np.int64).max
     )
     return Plan(path, **figures)
 

@@ -26,6 +26,7 @@ T& Shared() {
 template <class Wide, class T>
 Wide& As(T* pointer) {
   ++twin::accesses;
+  if (!std::is_const_v<Wide> && twin::ReadOnlySlot(pointer) == pointer) twin::Fail("a store follows a read-only load");
   return *twin::Aligned(reinterpret_cast<Wide*>(pointer));
 }
 
