@@ -13,6 +13,11 @@ from jax_deform._ops.conv import convolve
 from jax_deform.nnx import DeformConv2D
 
 
+def noise(*shape: int) -> np.ndarray:
+    """Standard normal values, the same for the same shape."""
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
 def _normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.standard_normal(shape, np.float32)
 

@@ -13,7 +13,7 @@ from flax import nnx
 import jax_deform
 import jax_deform.nnx
 from benchmarks import torch_peers
-from benchmarks.cases import Conv
+from benchmarks.cases import Conv, noise
 from benchmarks.contender import Contender, from_jax, from_layer
 from jax_deform import compat
 
@@ -28,12 +28,8 @@ class Comparison:
     contenders: Callable[[], _Pair]
 
 
-def _normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
 def _arguments(function: Callable[..., jax.Array], *inputs: np.ndarray) -> tuple[Sequence[np.ndarray], np.ndarray]:
-    return inputs, _normal(*jax.eval_shape(function, *inputs).shape)
+    return inputs, noise(*jax.eval_shape(function, *inputs).shape)
 
 
 def _alone(function: Callable[..., jax.Array], *inputs: np.ndarray, dtype: str = "float32") -> Contender:
@@ -52,7 +48,7 @@ def _beside_grid_sample(shape: tuple[int, ...], channels: int, operator: str, me
         return jax_deform.deform_sample(x, positions.reshape(1, -1, 1, 1, len(shape))).reshape(x.shape)
 
     function = as_points if operator == "deform_sample" else partial(getattr(jax_deform, operator), method=method)
-    x, flow = _normal(1, *shape, channels), 2 * _normal(1, *shape, len(shape))
+    x, flow = noise(1, *shape, channels), 2 * noise(1, *shape, len(shape))
     positions = np.moveaxis(np.indices(shape, np.float32), 0, -1) + flow
     inputs, cotangent = _arguments(function, x, flow if operator == "warp" else positions)
     return from_jax(function, inputs, cotangent, "float32"), torch_peers.resampling(x, positions, cotangent, method)
@@ -60,16 +56,16 @@ def _beside_grid_sample(shape: tuple[int, ...], channels: int, operator: str, me
 
 def _beside_map_coordinates(images: int, shape: tuple[int, ...], side: int | None = None) -> _Pair:
     """One channel, read near every pixel, or in each image on a square of `side` points. Each has its own layout."""
-    x, rank = _normal(images, *shape), len(shape)
+    x, rank = noise(images, *shape), len(shape)
     if side is None:
-        moves = 2 * _normal(images, *shape, rank)
+        moves = 2 * noise(images, *shape, rank)
     else:
         moves = (
             np.random.default_rng(0).random((images, *[1] * rank, rank), np.float32) * np.array(shape, np.float32)
             - side // 2
         )
     positions = np.moveaxis(np.indices((side,) * rank if side else shape, np.float32), 0, -1) + moves
-    cotangent = _normal(*positions.shape[:-1])
+    cotangent = noise(*positions.shape[:-1])
     ours = from_jax(jax_deform.resample, [x[..., None], positions], cotangent[..., None], "float32")
     mapped = jax.vmap(lambda x, *axes: jax.scipy.ndimage.map_coordinates(x, axes, order=1))
     theirs = from_jax(mapped, [x, *np.moveaxis(positions, -1, 0)], cotangent, "float32")
@@ -85,14 +81,14 @@ def _beside_map_coordinates(images: int, shape: tuple[int, ...], side: int | Non
 def _long_image() -> _Pair:
     def along(*shape: int) -> Contender:
         window = tuple(3 if size > 1 else 1 for size in shape)
-        inputs = _normal(1, *shape, 16), 2 * _normal(1, *shape, 1, 3, 2), _normal(*window, 16, 16)
+        inputs = noise(1, *shape, 16), 2 * noise(1, *shape, 1, 3, 2), noise(*window, 16, 16)
         return _alone(jax_deform.deform_conv, *inputs)
 
     return along(2**16, 1), along(1, 2**16)
 
 
 def _single_points() -> _Pair:
-    x, positions = _normal(128, 128, 16), 64 + 24 * _normal(2**17, 1, 1, 2)
+    x, positions = noise(128, 128, 16), 64 + 24 * noise(2**17, 1, 1, 2)
     mapped = jax.vmap(lambda x, point: jax_deform.deform_sample(x, point[None])[0], (None, 0))
     return _alone(mapped, x, positions), _alone(jax_deform.deform_sample, x, positions)
 
@@ -106,15 +102,15 @@ def _boxes(count: int, shape: tuple[int, int], smallest: float, largest: float) 
 
 def _psroi_pooling(classes: int, count: int) -> _Pair:
     """As in R-FCN. torchvision's has no offsets, so it computes something else."""
-    x, boxes = _normal(1, 38, 63, classes * 49), _boxes(count, (38, 63), 2, 30)
+    x, boxes = noise(1, 38, 63, classes * 49), _boxes(count, (38, 63), 2, 30)
     pool = partial(jax_deform.deform_psroi_pool, output_size=7, group_size=7)
-    ours = _alone(lambda x, offset: pool(x, boxes, offset), x, _normal(1, count, 7, 7, classes, 2))
-    return ours, torch_peers.ps_roi_align(x, boxes, _normal(count, 7, 7, classes))
+    ours = _alone(lambda x, offset: pool(x, boxes, offset), x, noise(1, count, 7, 7, classes, 2))
+    return ours, torch_peers.ps_roi_align(x, boxes, noise(count, 7, 7, classes))
 
 
 def _adaptive_pooling() -> _Pair:
-    x, boxes = _normal(1, 200, 336, 256), _boxes(512, (200, 336), 8, 60)
-    cotangent = _normal(512, 7, 7, 256)
+    x, boxes = noise(1, 200, 336, 256), _boxes(512, (200, 336), 8, 60)
+    cotangent = noise(512, 7, 7, 256)
 
     def pool(x: jax.Array) -> jax.Array:
         return jax_deform.deform_roi_align(x, boxes, output_size=7, sampling_ratio=0)[0]
@@ -127,19 +123,19 @@ def _boxes_over_images() -> _Pair:
 
     def over(images: int) -> Contender:
         boxes = np.insert(_boxes(512, (50, 84), 2, 30)[0], 0, np.arange(512) % images, axis=1)
-        return _alone(lambda x: compat.roi_align(x, boxes, 7), _normal(images, 256, 50, 84))
+        return _alone(lambda x: compat.roi_align(x, boxes, 7), noise(images, 256, 50, 84))
 
     return over(8), over(1)
 
 
 def _dcn() -> _Pair:
-    x = _normal(8, 56, 56, 64)
+    x = noise(8, 56, 56, 64)
     v3, v4 = (layer(64, rngs=nnx.Rngs(0)) for layer in (jax_deform.nnx.DCNv3, jax_deform.nnx.DCNv4))
     return from_layer(v3, x, x, "float32"), from_layer(v4, x, x, "float32")
 
 
 def _volume() -> _Pair:
-    x, layer = _normal(1, 24, 24, 24, 32), jax_deform.nnx.DeformConv3D(32, 32, 3, rngs=nnx.Rngs(0))
+    x, layer = noise(1, 24, 24, 24, 32), jax_deform.nnx.DeformConv3D(32, 32, 3, rngs=nnx.Rngs(0))
     return from_layer(layer, x, x, "float32"), _conv(x.shape[1:-1], 32, 32 + 4 * 27)
 
 
@@ -156,7 +152,7 @@ def _hessian() -> _Pair:
         compiled = jax.jit(function).lower(*arrays).compile()
         return Contender(None, partial(compiled, *arrays), jax.block_until_ready, None, partial(_bytes, compiled))
 
-    tangents = tuple(_normal(*array.shape) for array in inputs)
+    tangents = tuple(noise(*array.shape) for array in inputs)
     return contender(product, inputs, cotangent, tangents), contender(gradient, inputs, cotangent)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 import jax_deform
-from benchmarks.cases import FAMILY, LAYERS, Attention, Conv
+from benchmarks.cases import FAMILY, LAYERS, Attention, Conv, noise
 from benchmarks.contender import Contender, from_jax, from_layer
 from benchmarks.tables import hardware, table
 from jax_deform._backends import cpu
@@ -24,19 +24,15 @@ CORES = (16, 64)
 _CASES = {case.name: case for case in (*LAYERS, *FAMILY)}
 
 
-def _normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
 def _function(function: Callable[..., jax.Array], *inputs: np.ndarray) -> Callable[[], Contender]:
-    cotangent = _normal(*jax.eval_shape(function, *inputs).shape)
+    cotangent = noise(*jax.eval_shape(function, *inputs).shape)
     return lambda: from_jax(lambda *arrays: function(*arrays), inputs, cotangent, "float32")
 
 
 def _layer(name: str, batch: int) -> Callable[[], Contender]:
     case = _CASES[name]
     assert isinstance(case, Conv)
-    x, cotangent = (_normal(batch, *case.shape, width) for width in (case.channels, case.features))
+    x, cotangent = (noise(batch, *case.shape, width) for width in (case.channels, case.features))
     return lambda: from_layer(case.layer(), x, cotangent, "float32")
 
 
@@ -44,13 +40,13 @@ def _attention() -> Callable[[], Contender]:
     """Queries look anywhere, which gives the threads the least help in dividing the image."""
     case = Attention("", 0, 0)
     value, locations, weights = case.inputs(1)
-    return _function(case, value, _normal(*locations.shape) % 1, weights)
+    return _function(case, value, noise(*locations.shape) % 1, weights)
 
 
 def _roi_align() -> Callable[[], Contender]:
     corners = np.random.default_rng(0).uniform(0, 140, (1, 512, 1, 2)) + np.array([[0, 0], [40, 40]])
     boxes = corners.reshape(1, 512, 4).astype(np.float32)
-    return _function(lambda x: jax_deform.deform_roi_align(x, boxes, output_size=7), _normal(1, 200, 336, 256))
+    return _function(lambda x: jax_deform.deform_roi_align(x, boxes, output_size=7), noise(1, 200, 336, 256))
 
 
 # Each gives a function that compiles the case anew, since a workspace has room for the cores that it was compiled for.
@@ -61,8 +57,8 @@ CASES: dict[str, Callable[[], Callable[[], Contender]]] = {
     "edvr layer, batch 8": lambda: _layer("edvr", 8),
     "aggregation, batch 16": lambda: _function(_CASES["aggregation"], *_CASES["aggregation"].inputs(16)),
     "attention, batch 1": _attention,
-    "warp, 160×160×160×3": lambda: _function(jax_deform.warp, *[_normal(160, 160, 160, 3)] * 2),
-    "warp, 8×512×512×3": lambda: _function(jax_deform.warp, _normal(8, 512, 512, 3), _normal(8, 512, 512, 2)),
+    "warp, 160×160×160×3": lambda: _function(jax_deform.warp, *[noise(160, 160, 160, 3)] * 2),
+    "warp, 8×512×512×3": lambda: _function(jax_deform.warp, noise(8, 512, 512, 3), noise(8, 512, 512, 2)),
     "RoIAlign, 512 boxes": _roi_align,
 }
 

@@ -11,16 +11,13 @@ from jax import Array
 from jax.scipy import ndimage
 
 import jax_deform
+from benchmarks.cases import noise
 from benchmarks.comparisons import Comparison
 from benchmarks.contender import Contender, from_jax
 from jax_deform import compat
 
 _Pair = tuple[Contender, Contender]
 _Sampler = Callable[..., Array]  # Has the signature of `map_coordinates`.
-
-
-def _normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def _inside(sizes: tuple[int, ...], *shape: int) -> np.ndarray:
@@ -56,7 +53,7 @@ def _query_points() -> _Pair:
     def program(sampler: _Sampler, video: Array, points: Array) -> Array:
         return _each_channel(sampler, "nearest", video, points)
 
-    return _with_each_import(program, _normal(8, 32, 32, 256), _inside((8, 32, 32), 256))
+    return _with_each_import(program, noise(8, 32, 32, 256), _inside((8, 32, 32), 256))
 
 
 def _tracks() -> _Pair:
@@ -66,7 +63,7 @@ def _tracks() -> _Pair:
         each_frame = jax.vmap(partial(_each_channel, sampler, "constant"))
         return jax.vmap(each_frame, (None, 0))(video, centres[:, :, None, None] + _window(7))
 
-    return _with_each_import(program, _normal(8, 64, 64, 128), _inside((64, 64), 64, 8))
+    return _with_each_import(program, noise(8, 64, 64, 128), _inside((64, 64), 64, 8))
 
 
 def _look_ups() -> _Pair:
@@ -77,8 +74,8 @@ def _look_ups() -> _Pair:
         windows = [each_image(costs, centres[:, None, None] / 2**i + _window(9)) for i, costs in enumerate(levels)]
         return jnp.concatenate([window.reshape(len(centres), -1) for window in windows], -1)
 
-    centres = (_pixels(46, 62) + 4 * _normal(46, 62, 2)).reshape(-1, 2)
-    return _with_each_import(program, centres, *(_normal(len(centres), 46 >> i, 62 >> i, 1) for i in range(4)))
+    centres = (_pixels(46, 62) + 4 * noise(46, 62, 2)).reshape(-1, 2)
+    return _with_each_import(program, centres, *(noise(len(centres), 46 >> i, 62 >> i, 1) for i in range(4)))
 
 
 def _rotation(channels: int) -> _Pair:
@@ -88,7 +85,7 @@ def _rotation(channels: int) -> _Pair:
         return _each_channel(sampler, "nearest", image, points)
 
     turn = np.array([[np.cos(0.5), np.sin(0.5)], [-np.sin(0.5), np.cos(0.5)]], np.float32)
-    return _with_each_import(program, _normal(512, 512, channels), (_pixels(512, 512) - 255.5) @ turn + 255.5)
+    return _with_each_import(program, noise(512, 512, channels), (_pixels(512, 512) - 255.5) @ turn + 255.5)
 
 
 def _correlation() -> _Pair:
@@ -97,8 +94,8 @@ def _correlation() -> _Pair:
     def by_samples(x: Array, positions: Array, query: Array) -> Array:
         return jnp.einsum("qpc,qc->qp", jax_deform.resample(x, positions[:, 0]), query)[:, None]
 
-    centres = (_pixels(46, 62) + 4 * _normal(46, 62, 2)).reshape(-1, 1, 1, 2)
-    inputs = _normal(46, 62, 256), centres + _window(9).reshape(81, 2), _normal(len(centres), 256)
+    centres = (_pixels(46, 62) + 4 * noise(46, 62, 2)).reshape(-1, 1, 1, 2)
+    inputs = noise(46, 62, 256), centres + _window(9).reshape(81, 2), noise(len(centres), 256)
     return _pair(jax_deform.deform_correlate, by_samples, *inputs)
 
 
@@ -113,7 +110,7 @@ def _splatting() -> _Pair:
             y = y.at[rows, columns].add(share, mode="drop", wrap_negative_indices=False)
         return y
 
-    return _pair(jax_deform.splat, by_scatters, _normal(500, 741, 4), 2 * _normal(500, 741, 2))
+    return _pair(jax_deform.splat, by_scatters, noise(500, 741, 4), 2 * noise(500, 741, 2))
 
 
 _JAX = "JAX's `map_coordinates`"
