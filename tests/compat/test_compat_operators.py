@@ -119,5 +119,6 @@ def test_errors_speak_in_the_callers_layout(call, message):
 
 
 def test_the_module_shows_only_its_functions():
-    public = ["convert_torch_state", "dcnv3", "dcnv4", "deform_conv2d", "grid_sample", "load_torch_state"]
+    loaders = ["convert_torch_state", "load_torch_state"]
+    public = sorted([*loaders, "dcnv3", "dcnv4", "deform_conv2d", "grid_sample", "map_coordinates", "roi_align"])
     assert dir(compat) == sorted(name for name in vars(compat) if not name.startswith("_")) == public

@@ -59,6 +59,8 @@ def test_an_images_bits_do_not_depend_on_its_batch(case):
     aggregate=op.aggregate(channels=64),
     one_channel=op.warp(size=(9, 8), channels=1),
     volume=op.warp(size=(3, 4, 5), channels=3),
+    splat=op.splat(size=(9, 8), channels=4),
+    correlate=op.correlate(channels=16),
 )
 def test_an_images_bits_do_not_depend_on_a_nan_in_its_batch(case, boundary):
     """The NaN sends the whole batch to another pass."""

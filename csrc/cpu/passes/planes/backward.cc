@@ -331,6 +331,8 @@ bool SuitsProducts(const Problem& p) {
 
 Results Takes(const Problem& problem, const InstructionSet&) {
   if (problem.forward || !SuitsLoops(problem)) return 0;
+  // dmask alone may be a correlation's forward result, whose bits must not depend on a NaN elsewhere in the batch.
+  if (problem.results() == kDmask) return 0;
   const Problem p = FoldBatch(problem);
   if (p.doffset.shared || p.dmask.shared || (p.dx && (p.dx.examples != p.images || HasLongSums(p)))) return 0;
   if (!(CanStay(p) || RepaysCopy(p, 0.5)) || (p.kernel && !SuitsProducts(p))) return 0;
