@@ -54,7 +54,9 @@ def _may_crop(size: int, extent: int, stride: int, pads: tuple[int, int]) -> boo
 def _padded(x: jax.Array, pads: Pads) -> jax.Array:
     """A slice does the cropping, because XLA may fold a negative `lax.pad` back into the convolution."""
     x = jnp.pad(x, [(0, 0), *((max(low, 0), max(high, 0)) for low, high in pads), (0, 0)])
-    return x[:, *(slice(-low if low < 0 else None, high if high < 0 else None) for low, high in pads)]
+    for axis, (low, high) in enumerate(pads, 1):
+        x = lax.slice_in_dim(x, max(-low, 0), x.shape[axis] + min(high, 0), axis=axis)
+    return x
 
 
 def _whole_kernel(kernel: jax.Array, x: jax.Array) -> jax.Array:
