@@ -42,9 +42,9 @@ class Slots(NamedTuple):
         # The factor keeps float32's rounding from making the share too small.
         share = (1.001 * terms.astype(jnp.float32).sum(-1, keepdims=True) / spare).astype(jnp.int32) + 1
         owned = (terms + share - 1) // share
-        ends, slot = jnp.cumsum(owned, -1), lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
+        ends, slot = jnp.cumsum(owned, axis=-1), lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
         mark = jnp.vectorize(lambda slots, starts: slots.at[starts].set(1), signature="(s),(j)->(s)")
-        owner = jnp.cumsum(mark(jnp.zeros_like(slot), ends - owned), -1) - 1
+        owner = jnp.cumsum(mark(jnp.zeros_like(slot), ends - owned), axis=-1) - 1
         first_term, end = (slot - _take(owner, ends - owned)) * share, _take(owner, ends)
         rounds = jnp.where(slot < end, jnp.minimum(_take(owner, terms) - first_term, share), 0)
         return cls(ends - owned, owner, first_term, rounds, end - 1 - slot)
