@@ -23,7 +23,7 @@ install_wheel() {
   version=$("$python" -c 'import sysconfig; print(sysconfig.get_python_version())')
   rm -rf "$tree" "$packages"
   mkdir -p "$tree"
-  find . -mindepth 1 -maxdepth 1 ! -name '.*' ! -name jax_deform ! -name build ! -name dist -exec cp -r {} "$tree" \;
+  cp -r benchmarks csrc docs examples scripts tests pyproject.toml ./*.md "$tree"
   "${pip[@]}" --target "$tree" --find-links dist jax_deform || fail "dist/ has no wheel for Python $version; $rebuild"
   # scripts/gpu-wheel.sh keeps the C++ and CUDA sources that it compiled. The build writes _build.py.
   diff -rq csrc "dist/csrc-for-$version" && diff -rq -x '*.so' -x __pycache__ -x _build.py {.,"$tree"}/jax_deform ||

@@ -12,12 +12,13 @@ fail() {
 
 # build_wheel [PIP OPTIONS...]. A copy of the sources lets scripts/gpu-check.sh notice later edits.
 build_wheel() {
-  local sources=dist/csrc-for-$version
-  mkdir -p dist
-  rm -rf dist/jax_deform-*-"cp${version/./}"-*.whl "$sources" "$sources.part"
-  cp -r csrc "$sources.part"
-  "$python" -m pip wheel --no-deps --wheel-dir dist "$@" .
-  mv "$sources.part" "$sources"
+  local sources=csrc-for-$version draft=build/gpu-wheel # So that a failed build leaves the last wheel.
+  rm -rf "$draft"
+  mkdir -p dist "$draft"
+  cp -r csrc "$draft/$sources"
+  "$python" -m pip wheel --no-deps --wheel-dir "$draft" "$@" .
+  rm -rf dist/jax_deform-*-"cp${version/./}"-*.whl "dist/$sources"
+  mv "$draft"/* dist
 }
 
 # download FOLDER PACKAGES...

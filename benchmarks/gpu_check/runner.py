@@ -146,9 +146,7 @@ def _problem(result: Result, statuses: list[int], finished: bool, may_run_out: b
         return "failed"
     if crashed := [status for status in statuses if status]:
         return f"a process ended with status {crashed[0]}"
-    if not finished:
-        return "" if may_run_out else "incomplete"
-    if result.with_outcome(UNFINISHED):
+    if (not finished and not may_run_out) or (finished and result.with_outcome(UNFINISHED)):
         return "incomplete"
     # pytest also succeeds when it has skipped every test.
     return "" if result.with_outcome(PASSED) else "nothing ran"

@@ -16,7 +16,7 @@ def _whole_number(variable: str, default: int) -> int:
 @dataclasses.dataclass(frozen=True)
 class Settings:
     time_limit: int = 450  # In seconds. With the installation, under 8 minutes.
-    workers: int = math.ceil((os.cpu_count() or 1) * 3 / 4)
+    workers: int = min(math.ceil((os.cpu_count() or 1) * 3 / 4), 12)  # Each holds some of the card's memory.
     tests: str = ""
     cases: tuple[str, ...] = ()
     dtype: str = "float32"

@@ -31,8 +31,8 @@ def _stage_row(result: Result) -> list[str]:
 
 
 def _failures(result: Result) -> list[str]:
-    """An unfinished case is listed too if the stage failed, since that case may have hung or crashed."""
-    bad = result.with_outcome(FAILED) + (result.with_outcome(UNFINISHED) if result.problem else [])
+    """An unfinished case is listed too, since that case may have hung or crashed."""
+    bad = result.with_outcome(FAILED) + result.with_outcome(UNFINISHED)
     lines = [
         f"- `{record['name']}`: {textwrap.shorten(record.get('message', 'did not finish'), _LONGEST_MESSAGE)}"
         for record in bad[:_MOST_FAILURES]
@@ -73,7 +73,7 @@ def summary(title: str, machine: str, results: Sequence[Result]) -> str:
     parts.append(_table(["Stage", "Result", "Seconds", "Cases"], map(_stage_row, results)))
     for result in results:
         if failures := _failures(result):
-            parts += [f"Failures in `{result.name}`:", "\n".join(failures)]
+            parts += [f"Not passed in `{result.name}`:", "\n".join(failures)]
         if timed := [record for record in result.records if record.get("times")]:
             parts += [f"`{result.name}`: milliseconds, forward / forward+backward.", _times(timed)]
         parts += dict.fromkeys(note for record in result.records for note in record.get("notes", ()))

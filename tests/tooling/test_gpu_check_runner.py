@@ -126,6 +126,12 @@ def test_a_time_out_keeps_the_results(runner, monkeypatch, may_run_out, problem)
     result = run_until_it_hangs(runner, stage, "hang", monkeypatch)
     assert (result.problem, result.remark) == (problem, "ran out of time")
     assert "1 passed, 1 unfinished, 1 not reached" in summary("", "", [result])
+    assert "- `1 hang`: did not finish" in summary("", "", [result])
+
+
+def test_a_stage_that_may_run_out_of_time_must_still_pass_a_case(runner, monkeypatch):
+    stage = stages.Work("fake_cases", "hang good", may_run_out=True)
+    assert run_until_it_hangs(runner, stage, "hang", monkeypatch).problem == "nothing ran"
 
 
 def test_tests_that_run_out_of_time_still_report_their_failures(runner, monkeypatch):

@@ -24,6 +24,7 @@ CHECKOUT = {
     "jax_deform/__init__.py": "",
     "jax_deform/__main__.py": MAIN,
     "csrc/kernel.cu": "",
+    **dict.fromkeys(["README.md", "pyproject.toml", "docs/index.md", "examples/one.py", "tests/test_one.py"], ""),
     f"dist/csrc-for-{sysconfig.get_python_version()}/kernel.cu": "",
 }
 
