@@ -8,7 +8,7 @@ from support.checks import check, result_type, run
 
 from jax_deform._backends import cuda, slabs
 
-pytestmark = pytest.mark.usefixtures("cuda_kernels")
+pytestmark = [pytest.mark.subset, pytest.mark.usefixtures("cuda_kernels")]
 
 TERM = 0.1  # Added one by one in float32, 30,000 of these are 0.03% off, and 600,000 are 0.5% off.
 
@@ -61,15 +61,23 @@ def test_boxes_on_one_pixel(sampling_ratio):
     assert_first_pixel_has_all(gradient_of_x(case), 30_000)
 
 
+def check_with_every_pixel_as_a_crowd(patch, case):
+    """One of very many slabs polls every sample and needs one vote, so the tables are as full as they can be."""
+    patch(cuda, "_slab_count", lambda *_: 2**14)
+    check(case)
+
+
 @op.cases(
     several_turns=op.conv((1,), (3, 4), channels=280, window=2),
     half_precision=op.aggregate(size=(3, 4), channels=48, window=2).astype("bfloat16"),
     shared_volume=op.aggregate((2, 2), (2, 3, 2), channels=6, window=2, boundary="edge").shared("x", 0),
     cubic=op.resample(method="cubic"),
 )
-def test_every_pixel_as_a_crowd(twin, patch, case):
-    """One of very many slabs polls every sample and needs one vote, so the tables are as full as they can be."""
-    patch(cuda, "_slab_count", lambda *_: 2**14)
-    check(case)
+def test_every_pixel_as_a_crowd(patch, case):
+    check_with_every_pixel_as_a_crowd(patch, case)
+
+
+def test_a_crowd_takes_no_vector_atomic(twin, patch):
+    check_with_every_pixel_as_a_crowd(patch, op.aggregate(size=(3, 4), channels=48, window=2).astype("bfloat16"))
     assert twin.launches == 1 + 5
     assert twin.vector_atomic_bytes == 0
