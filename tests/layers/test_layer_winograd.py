@@ -1,0 +1,54 @@
+"""Which layers' predictors take Winograd's algorithm."""
+
+import haiku as hk
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from support.checks import assert_equal, cpu_only, quick_jit
+from support.cpu_passes import observed
+
+import jax_deform.haiku
+import jax_deform.linen
+import jax_deform.nnx
+
+pytestmark = cpu_only("Winograd's algorithm is a pass of the CPU kernels")
+
+
+def _image():
+    return np.random.default_rng(0).standard_normal((1, 24, 24, 32), np.float32)
+
+
+def _call_layer(framework, x, **options):
+    key = jax.random.key(0)
+    if framework == "nnx":
+        return jax_deform.nnx.DeformConv2D(32, 8, 3, **options, rngs=nnx.Rngs(key))(x)
+    if framework == "linen":
+        return jax_deform.linen.DeformConv2D(8, 3, **options).init_with_output(key, x)[0]
+    model = hk.transform(lambda: jax_deform.haiku.DeformConv2D(8, 3, **options)(x))
+    return model.apply(model.init(key), None)
+
+
+@pytest.mark.parametrize(
+    ("framework", "options", "expected"),
+    [
+        ("nnx", {}, "winograd"),
+        ("linen", {"padding": "REFLECT"}, "winograd"),
+        ("haiku", {}, "winograd"),
+        ("nnx", {"precision": "highest"}, "plain"),
+        ("nnx", {"kernel_dilation": 2}, "plain"),
+        ("haiku", {"padding": [hk.pad.causal, hk.pad.same]}, "plain"),
+    ],
+)
+def test_which_layers_take_it(framework, options, expected):
+    x = _image()
+    with observed() as ran:
+        jax.block_until_ready(quick_jit(lambda x: _call_layer(framework, x, **options))(x))
+    assert ran[0] == expected
+
+
+def test_a_fresh_layer_is_the_plain_convolution():
+    x = _image()
+    x[0, 4, 4] = 1e30
+    layer = jax_deform.nnx.DeformConv2D(32, 8, 3, use_bias=False, rngs=nnx.Rngs(0))
+    assert_equal(layer(x), jax_deform.deform_conv(x, np.zeros((1, 1, 1, 1, 9, 2)), layer.kernel[...]))
