@@ -15,6 +15,11 @@ import jax_deform.nnx
 pytestmark = cpu_only("Winograd's algorithm is a pass of the CPU kernels")
 
 
+@pytest.fixture
+def highest_precision():
+    """Replaces this folder's fixture, whose precision would rule the algorithm out."""
+
+
 def _image():
     return np.random.default_rng(0).standard_normal((1, 24, 24, 32), np.float32)
 
