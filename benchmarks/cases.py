@@ -79,10 +79,6 @@ class Conv(Case):
         groups: dict[str, Any] = {"offset_groups": self.offset_groups, "feature_group_count": self.feature_groups}
         return DeformConv2D(self.channels, self.features, self.size, use_bias=False, **groups, rngs=nnx.Rngs(0))
 
-    def multiply_adds(self, batch: int) -> int:
-        taps = self.size ** len(self.shape)
-        return batch * math.prod(self.shape) * taps * self.channels * self.features // self.feature_groups
-
 
 @dataclasses.dataclass(frozen=True)
 class Panorama(Case):
