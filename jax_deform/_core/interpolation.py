@@ -7,6 +7,11 @@ LINEAR = ((-1.0, 1.0), (1.0, 0.0))
 CUBIC = ((-0.75, 1.5, -0.75, 0.0), (1.25, -2.25, 0.0, 1.0), (-1.25, 1.5, 0.75, 0.0), (0.75, -0.75, 0.0, 0.0))
 
 
+def repeats(boundary: str) -> bool:
+    """Whether the boundary wraps or mirrors an axis, which then has a `period`."""
+    return boundary not in ("zeros", "edge")
+
+
 def period(boundary: str, size: int) -> int:
     """After how many pixels an axis of `size` pixels repeats, under a boundary that wraps or mirrors it."""
     return {"wrap": size, "reflect": max_dim(2 * size - 2, 1), "symmetric": 2 * size}[boundary]

@@ -15,6 +15,9 @@ MAX_IMAGES = 2**31
 MAX_LEVELS = 64
 MAX_RUNS = 8
 
+FLOAT32_BITS = 24  # float32 holds every integer of this many bits.
+LARGEST_FLOAT32_INTEGER = 2**FLOAT32_BITS
+
 
 def check_limit(what: str, size: int, limit: int) -> None:
     if is_static(size) and size > limit:

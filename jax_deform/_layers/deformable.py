@@ -5,6 +5,7 @@ from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import flag, real_number
 from jax_deform._core.geometry import boundaries
+from jax_deform._core.interpolation import repeats
 from jax_deform._layers.convolution import ConvArguments
 from jax_deform._layers.options import DeformOptions, DepthOptions
 from jax_deform._layers.predicting import OffsetAndMask, PredictingConvolution
@@ -25,7 +26,7 @@ class DeformConv(PredictingConvolution):
                 f" {options.boundary!r}"
             )
         for axis in self.causal_axes:
-            if (name := self.boundary[axis]) not in ("zeros", "edge"):
+            if repeats(name := self.boundary[axis]):
                 raise ValueError(
                     f"boundary must be 'zeros' or 'edge' on a causal axis, got {name!r}, which reads the future"
                 )

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import IntOrInts, flag, real_number
-from jax_deform._core.arrays import Batch, accumulation_dtype, constant, real_array
+from jax_deform._core.arrays import Batch, accumulation_dtype, constant, real_array, zero_unless
 from jax_deform._core.call import GatherOperands
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Geometry, Padding
@@ -33,7 +33,7 @@ def _similarity(rate: Array, tap_depth: Array, centre_depth: Array, compared: Ar
     difference = tap_depth - centre_depth
     # Interpolating between equal depths may round by this much, and must give no difference.
     flat = jnp.abs(difference) < 4 * jnp.finfo(difference.dtype).eps * jnp.abs(centre_depth)
-    difference = jnp.where(compared & ~flat, difference, difference.dtype.type(0))
+    difference = zero_unless(compared & ~flat, difference)
     # Unlike jnp.abs this has slope 0 at 0, so a flat depth map gets no gradient.
     return jnp.exp(-rate * difference * jnp.sign(difference))
 

@@ -6,9 +6,8 @@ from jax import Array
 
 from jax_deform._core.arguments import is_static
 from jax_deform._core.geometry import Geometry
-from jax_deform._core.interpolation import period
-
-_LARGEST_EXACT = 2**24  # float32 holds every integer up to this one.
+from jax_deform._core.interpolation import period, repeats
+from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER
 
 
 def safe_to_round(name: str, coordinates: Array, geometry: Geometry) -> Array:
@@ -20,12 +19,13 @@ def safe_to_round(name: str, coordinates: Array, geometry: Geometry) -> Array:
     if not rounded or coordinates.shape[-1:] != (geometry.rank,):  # A wrong shape is reported later.
         return coordinates
     for axis in range(geometry.rank):
-        if is_static(extent := _extent(geometry, axis)) and extent > _LARGEST_EXACT:
+        if is_static(extent := _extent(geometry, axis)) and extent > LARGEST_FLOAT32_INTEGER:
             raise ValueError(
                 f"{name} is {coordinates.dtype}, which becomes float32, but an axis spans {extent:,} pixels and float32"
-                f" rounds integers past {_LARGEST_EXACT:,}: enable x64, or pass floats if all are smaller than that"
+                f" rounds integers past {LARGEST_FLOAT32_INTEGER:,}: enable x64, or pass floats if all are smaller"
+                " than that"
             )
-    if set(geometry.boundary) <= {"zeros", "edge"}:
+    if not any(map(repeats, geometry.boundary)):
         return coordinates
     axes = enumerate(zip(geometry.boundary, geometry.levels[0], strict=True))
     return jnp.stack([_folded(coordinates[..., axis], boundary, size) for axis, (boundary, size) in axes], -1)
@@ -42,7 +42,7 @@ def _extent(geometry: Geometry, axis: int) -> int:
 
 def _folded(coordinates: Array, boundary: str, size: int) -> Array:
     """As float32. On an axis that repeats, within half a period of 0."""
-    if boundary in ("zeros", "edge"):
+    if not repeats(boundary):
         return coordinates.astype(np.float32)
     length = jnp.asarray(period(boundary, size), np.int32)
     rest = (coordinates % length.astype(coordinates.dtype)).astype(np.int32)

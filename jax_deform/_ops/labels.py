@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_DIGIT_BITS = 24  # float32 holds every integer of this many bits.
+from jax_deform._core.limits import FLOAT32_BITS
 
 
 def read_exactly(copy_pixels: Callable[[Array], Array], x: Array) -> Array:
@@ -17,13 +17,13 @@ def read_exactly(copy_pixels: Callable[[Array], Array], x: Array) -> Array:
     """
     bits = 1 if x.dtype == jnp.bool_ else jnp.iinfo(x.dtype).bits
     digits = [x]  # The least significant comes first.
-    for _ in range((bits - 1) // _DIGIT_BITS):
-        higher = lax.div(digits[-1], x.dtype.type(2**_DIGIT_BITS))
-        digits[-1:] = [digits[-1] - higher * x.dtype.type(2**_DIGIT_BITS), higher]
+    for _ in range((bits - 1) // FLOAT32_BITS):
+        higher = lax.div(digits[-1], x.dtype.type(2**FLOAT32_BITS))
+        digits[-1:] = [digits[-1] - higher * x.dtype.type(2**FLOAT32_BITS), higher]
     copied = copy_pixels(jnp.concatenate([digit.astype(np.float32) for digit in digits], -1))
     copied = jnp.where(jnp.isfinite(copied), copied, np.float32(0)).astype(x.dtype)
     channels = x.shape[-1]
     *lower, y = (copied[..., place * channels : (place + 1) * channels] for place in range(len(digits)))
     for digit in reversed(lower):
-        y = y * x.dtype.type(2**_DIGIT_BITS) + digit
+        y = y * x.dtype.type(2**FLOAT32_BITS) + digit
     return y

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import choice, flag
-from jax_deform._core.arrays import accumulation_dtype, constant, promoted, real_array
+from jax_deform._core.arrays import accumulation_dtype, constant, promoted, real_array, zero_unless
 from jax_deform._core.compilation import one_program
 from jax_deform._ops.resample import Method, resample
 
@@ -25,7 +25,7 @@ def _reflected(positions: Array, sizes: Array, align_corners: bool) -> Array:
 
 def _clamped(positions: Array, sizes: Array) -> Array:
     """With no slope on the border itself."""
-    border = jnp.where(positions > 0, sizes - 1, sizes.dtype.type(0))
+    border = zero_unless(positions > 0, sizes - 1)
     return jnp.where((positions > 0) & (positions < sizes - 1), positions, border)
 
 

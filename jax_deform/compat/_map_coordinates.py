@@ -17,13 +17,13 @@ from jax_deform._core.arguments import checked_implementation, flag, is_static
 from jax_deform._core.arrays import FLOAT_DTYPES, accumulation_dtype, whole_examples
 from jax_deform._core.call import GatherOperands, Placement
 from jax_deform._core.geometry import Geometry
-from jax_deform._core.limits import MAX_COORDINATE, MAX_PIXELS
+from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_COORDINATE, MAX_PIXELS
 from jax_deform._ops.fill import filled
 from jax_deform._primitives.channelwise import Pixels
 from jax_deform._primitives.operations import gather
 
 _BOUNDARIES = {"constant": "zeros", "nearest": "edge", "wrap": "wrap", "mirror": "reflect", "reflect": "symmetric"}
-_LONGEST_INDEXED_AXIS = 2**23  # float32 holds every integer up to twice this, which is the longest period.
+_LONGEST_INDEXED_AXIS = LARGEST_FLOAT32_INTEGER // 2  # A period is up to twice its axis.
 
 
 def map_coordinates(
@@ -96,7 +96,9 @@ def _positions(axis: Array, size: int, order: int, boundary: str) -> Array:
     if not _is_integer(axis):
         return axis if order else lax.round(lax.stop_gradient(axis))
     index = axis.astype(jnp.int32)
-    return jnp.clip(index, -1, size) if boundary in ("zeros", "edge") else index % interpolation.period(boundary, size)
+    return (
+        index % interpolation.period(boundary, size) if interpolation.repeats(boundary) else jnp.clip(index, -1, size)
+    )
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5, 6))

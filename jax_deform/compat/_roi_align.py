@@ -9,12 +9,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import IntOrInts, integer, is_sequence
-from jax_deform._core.arrays import Batch, accumulation_dtype, constant, parameter
+from jax_deform._core.arrays import Batch, accumulation_dtype, constant, parameter, zero_unless
 from jax_deform._core.compilation import one_program
-from jax_deform._core.limits import MAX_PIXELS, check_limit
+from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_PIXELS, check_limit
 from jax_deform._ops.roi import align_regions
-
-_MAX_IMAGES = 2**24  # float32 holds every index up to this one.
 
 
 def roi_align(
@@ -121,7 +119,7 @@ def _roi_align(
             f" for each image, got {boxes.shape}"
         )
     count, _, height, width = images.shape
-    check_limit("the number of images in input", count, _MAX_IMAGES)
+    check_limit("the number of images in input", count, LARGEST_FLOAT32_INTEGER)  # An index is a float.
     check_limit("the number of pixels in all the images of input", count * height * width, MAX_PIXELS)
     if count == 0:  # Every box is out of range, but the kernels need an image.
         images = jnp.pad(images, [(0, 1), (0, 0), (0, 0), (0, 0)])
@@ -129,7 +127,7 @@ def _roi_align(
     boxes = lax.stop_gradient(boxes.astype(accumulation_dtype(boxes)))
     in_range = (boxes[:, :1] > -1) & (boxes[:, :1] < constant(count, boxes.dtype))  # torchvision truncates an index.
     # A box out of range is pooled as an empty one and marked afterwards, so that its NaN reaches no gradient.
-    boxes = jnp.where(in_range, boxes, boxes.dtype.type(0))
+    boxes = zero_unless(in_range, boxes)
     pooled = align_regions(
         Batch("input", jnp.moveaxis(images, 1, -1), ["N", "H", "W", "C"]),
         boxes[:, 1:],

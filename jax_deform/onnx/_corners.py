@@ -8,13 +8,12 @@ import numpy as np
 
 from jax_deform._core.arguments import is_static
 from jax_deform._core.call import Call
-from jax_deform._core.interpolation import CUBIC, LINEAR, period
-from jax_deform._core.limits import MAX_COORDINATE
+from jax_deform._core.interpolation import CUBIC, LINEAR, period, repeats
+from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_COORDINATE
 from jax_deform.onnx._graph import Tensor, concatenate
 from jax_deform.onnx._taps import Axis, Level
 
 _OUTSIDE = 4 * MAX_COORDINATE  # A move that leaves any image, wherever it starts.
-_LARGEST_FLOAT32_INTEGER = 2**24
 
 
 def samples(call: Call, level: Level) -> Tensor:
@@ -67,17 +66,17 @@ def _horner(coefficients: Sequence[float], x: Tensor) -> Tensor:
 
 def _as_index(axis: Axis, whole: Tensor) -> Tensor:
     """An int64 that reaches the same pixel as a move by `whole` pixels, however far that is."""
-    if axis.boundary in ("zeros", "edge"):
+    if not repeats(axis.boundary):
         return whole.clip(-_OUTSIDE, _OUTSIDE).astype(np.int64)
     length = period(axis.boundary, axis.size)
-    if not is_static(length) or length > _LARGEST_FLOAT32_INTEGER:
+    if not is_static(length) or length > LARGEST_FLOAT32_INTEGER:
         whole = whole.astype(np.float64)
     return whole.fmod(length).astype(np.int64)
 
 
 def _rows_to(axis: Axis, index: Tensor, stride: int, outside: int) -> Tensor:
     """How many rows of the table the pixel that `index` reads lies past the axis's first."""
-    if axis.boundary in ("zeros", "edge"):
+    if not repeats(axis.boundary):
         inside = index.clip(0, axis.size - 1)
         return (inside * stride).where(inside.equals(index), outside) if axis.boundary == "zeros" else inside * stride
     length = period(axis.boundary, axis.size)

@@ -4,6 +4,7 @@ import math
 
 from jax_deform._core.call import Call
 from jax_deform._core.geometry import Geometry
+from jax_deform._core.interpolation import repeats
 from jax_deform._layers.convolution import dilated
 from jax_deform.onnx import _corners, _deform_conv, _grid_sample
 from jax_deform.onnx._graph import Tensor, concatenate
@@ -39,7 +40,7 @@ def _may_be_causal(geometry: Geometry, shortest_span: int = 1) -> bool:
     """Whether the window ends at its own pixel on some axis. `GridSample`'s rounding would reach the next pixel."""
     spans = dilated(geometry.kernel_shape, geometry.dilation)
     axes = zip(geometry.pad_low, spans, geometry.boundary, strict=True)
-    return any(pad + 1 == span >= shortest_span and boundary in ("zeros", "edge") for pad, span, boundary in axes)
+    return any(pad + 1 == span >= shortest_span and not repeats(boundary) for pad, span, boundary in axes)
 
 
 def _weighted_samples(call: Call, sampled: Sampled, by_grid: bool) -> tuple[Tensor, str]:

@@ -15,9 +15,8 @@ from jax_deform._core import interpolation
 from jax_deform._core.arguments import is_static
 from jax_deform._core.arrays import accumulation_dtype, constant, zero_unless
 from jax_deform._core.geometry import Geometry
-from jax_deform._core.limits import MAX_COORDINATE
+from jax_deform._core.limits import FLOAT32_BITS, LARGEST_FLOAT32_INTEGER, MAX_COORDINATE
 
-_FLOAT32_BITS = 24  # float32 holds every integer of this many bits.
 _FAR = 2 * MAX_COORDINATE + 128  # As `kFarOffset` in csrc/common/coordinates.h.
 
 
@@ -43,7 +42,7 @@ def _axis_corners(geometry: Geometry, axis: int, offset: Array, dtype: jnp.dtype
     """The index, weight and validity of each neighbour along one axis."""
     boundary, finite = geometry.boundary[axis], jnp.isfinite(offset)
     sizes = [level[axis] for level in geometry.levels]
-    size, periodic = _per_tap(geometry, sizes), boundary not in ("zeros", "edge")
+    size, periodic = _per_tap(geometry, sizes), interpolation.repeats(boundary)
     whole = jnp.floor(lax.stop_gradient(offset))
     fraction = (offset - whole).astype(dtype)  # A non-finite offset reaches the result as a NaN fraction.
     whole = zero_unless(finite, whole)
@@ -73,16 +72,16 @@ def _remainder(whole: Array, period: Array, longest: int) -> Array:
     def in_integers() -> Array:
         """A large float32 is a 24-bit integer that has been doubled some number of times. Reduce after each."""
         mantissa, exponent = jnp.frexp(whole)
-        doublings = exponent - _FLOAT32_BITS
-        start = jnp.where(doublings > 0, mantissa * 2**_FLOAT32_BITS, whole).astype(jnp.int32) % period
-        most = np.finfo(np.float32).maxexp - _FLOAT32_BITS
+        doublings = exponent - FLOAT32_BITS
+        start = jnp.where(doublings > 0, mantissa * LARGEST_FLOAT32_INTEGER, whole).astype(jnp.int32) % period
+        most = np.finfo(np.float32).maxexp - FLOAT32_BITS
         return lax.fori_loop(0, most, lambda done, value: jnp.where(done < doublings, 2 * value % period, value), start)
 
     if whole.dtype == jnp.float64:
         return in_floats()
     if is_static(longest):
-        return in_floats() if longest <= 2**_FLOAT32_BITS else in_integers()
-    return lax.cond(period.max() <= 2**_FLOAT32_BITS, in_floats, in_integers)
+        return in_floats() if longest <= LARGEST_FLOAT32_INTEGER else in_integers()
+    return lax.cond(period.max() <= LARGEST_FLOAT32_INTEGER, in_floats, in_integers)
 
 
 def corners(geometry: Geometry, offset: Array, dtype: jnp.dtype) -> Iterator[tuple[Array, Array]]:
