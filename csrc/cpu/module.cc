@@ -37,7 +37,7 @@ py::tuple PlanOf(const NamedAttributes& attributes, const std::map<std::string, 
                               get("y"), get("dx"),     get("doffset"), get("dmask")};
     const auto read = ReadPoolAttributes([&](const char* name) { return attributes.at(name); });
     const Pooling pooling = BindPooling(ToGeometry(attributes), read, buffers);
-    steps.append(Describe({kPoolPass, "", pooling.results()}));
+    steps.append(Describe({PoolPassName(pooling), "", pooling.results()}));
     return py::make_tuple(PoolWorkspace(pooling, cores), steps);
   }
   const bool backward = named.count("cotangent");

@@ -1,15 +1,18 @@
 """The CPU back end: one fused handler for each pass. To the handlers, `gather` is a `conv` without a kernel."""
 
+import math
 import os
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_deform._backends import extensions
 from jax_deform._backends.custom_call import custom_call
 from jax_deform._backends.protocol import reads_x
-from jax_deform._core.arguments import Ints
+from jax_deform._core.arguments import Ints, is_static
 from jax_deform._core.arrays import accumulation_dtype, sum_to
 from jax_deform._core.call import Call, ConvOperands, Gradients, Operands
 from jax_deform._core.limits import MAX_IMAGES, MAX_PIXELS
@@ -120,7 +123,44 @@ def _pool(
         "doffset": written(wanted.offset, batch),
         "dmask": written(wanted.mask, batch),
     }
-    return _run(f"jax_deform_cpu_pool_{'backward' if y is None else 'forward'}", call, batch, inputs, results)
+    target = f"jax_deform_cpu_pool_{'backward' if y is None else 'forward'}"
+    if operands.mask is None and wanted.offset is None and _suits_boxes(call, operands.x.shape[-1]):
+        return _pool_boxes(target, call, batch, inputs, results)
+    return _run(target, call.with_pooling(channels_first=False), batch, inputs, results)
+
+
+def _suits_boxes(call: Call, channels: int) -> bool:
+    """Whether the pass for channels first pays. Each thread copies 16 channels of a plane and of a box, or more."""
+    pooling, pixels = call.pooling, call.geometry.input_pixels
+    assert pooling is not None
+    if not (pooling.channels_first and is_static(channels, pixels)):
+        return False
+    return channels >= 16 and pixels <= 2**17 and max(pooling.box_bins) <= 32
+
+
+def _pool_boxes(
+    target: str,
+    call: Call,
+    batch: Ints,
+    inputs: dict[str, Array | None],
+    results: dict[str, ShapeDtypeStruct | None],
+) -> list[Array | None]:
+    """`_run`, with x as (planes, C, H, W) and y as (boxes, C, Ph, Pw) in the handler, and their gradients likewise."""
+    assert call.pooling is not None
+    planes = (call.pooling.planes, *call.geometry.levels[0])
+    boxes = (call.geometry.output_pixels // math.prod(call.pooling.box_bins), *call.pooling.box_bins)
+    shapes = {"x": planes, "dx": planes, "y": boxes, "cotangent": boxes}
+
+    def moved(buffers: dict[str, Any]) -> dict[str, Any]:
+        return buffers | {
+            name: jnp.moveaxis(array.reshape(*array.shape[: len(batch)], *shapes[name], array.shape[-1]), -1, -3)
+            for name, array in buffers.items()
+            if name in shapes and array is not None
+        }
+
+    types = jax.eval_shape(moved, results)
+    written = _run(target, call, batch, moved(inputs), {name: types[name] for name in results})
+    return jax.tree.map(lambda array, to: jnp.moveaxis(array, -3, -1).reshape(to.shape), written, [*results.values()])
 
 
 def _options(call: Call) -> dict[str, bool]:

@@ -32,11 +32,14 @@ class Pooling:
     # For each axis, whether the derivative along it is in the box's size instead of the offset. Each sample's slope is
     # then weighted by the share of the box that lies before the sample.
     in_size: tuple[bool, ...] = (False, False)
+    # A hint that the caller has moved x's channels last and will move the result's back, and that a box's bins share
+    # one offset. A back end that reads such arrays undoes both moves, and XLA then makes neither.
+    channels_first: bool = False
 
     def attributes(self) -> dict[str, np.ndarray]:
         """As the native handlers read them."""
         fields = dataclasses.asdict(self) | {"margin_halves": 2 * self.margin}
-        names = ("box_bins", "samples", "margin_halves", "mean_of_kept", "planes", "in_size")
+        names = ("box_bins", "samples", "margin_halves", "mean_of_kept", "planes", "in_size", "channels_first")
         return {name: np.array(fields[name], np.int64).ravel() for name in names}
 
 

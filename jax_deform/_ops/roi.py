@@ -255,7 +255,8 @@ def align_regions(
 ) -> Array:
     """`deform_roi_align` of `batch.array`.
 
-    With `image_of_box`, an example is a stack of images, (N, H, W, C), and box r reads image `image_of_box[r]`.
+    With `image_of_box`, an example is a stack of images, (N, H, W, C), and box r reads image `image_of_box[r]`. That
+    serves torchvision's signature, which has no `offset` and whose arrays had their channels first.
     """
     bins = per_axis("output_size", output_size, 2)
     samples, aligned = integer("sampling_ratio", sampling_ratio, -1), flag("aligned", aligned)
@@ -269,7 +270,15 @@ def align_regions(
     most = (samples, samples) if samples > 0 else (2 * height + 6, 2 * width + 6)
     for count in most:
         check_limit("the number of samples along one axis of a bin", count, MAX_COORDINATE)
-    pooling = Pooling(bins, most, adaptive=samples < 1, margin=1, mean_of_kept=False, planes=math.prod(stack))
+    pooling = Pooling(
+        bins,
+        most,
+        adaptive=samples < 1,
+        margin=1,
+        mean_of_kept=False,
+        planes=math.prod(stack),
+        channels_first=image_of_box is not None,
+    )
     geometry = _bin_geometry(pooling, regions, height, width, channels)
     (x,) = promoted(batch.array)
 

@@ -8,29 +8,17 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from layers.harness import normal, two_devices
-from support import analytic
+from support.analytic import indexed_roi_align as expected
 from support.checks import DTYPES, TOLERANCES, assert_close, assert_equal, cpu_only, quick_jit, temporary_bytes
 
 from jax_deform import compat
 
 BINS = (2, 3)
-IMAGES = normal(3, 5, 6, 7)
+CHANNELS = 19  # Enough for the CPU to read channels first, and not whole vectors.
+IMAGES = normal(3, CHANNELS, 6, 7)
 BOXES = np.float32([[2, 0.5, 1, 6, 4.25], [0, -1.25, 2, 3, 7], [2, 3, 0.25, 3.5, 5], [1, 1, 1, 4, 3]])
-COTANGENT = normal(4, 5, *BINS)
+COTANGENT = normal(4, CHANNELS, *BINS)
 both_samplings = pytest.mark.parametrize("ratio", [-1, 2])
-
-
-def expected(images, boxes, cotangent, ratio=-1, scale=1.0):
-    """The result and the images' gradient."""
-    images, boxes, cotangent = (np.asarray(array, np.float64) for array in (images, boxes, cotangent))
-    y, gradient = np.full(cotangent.shape, np.nan), np.zeros(images.shape)
-    for row, (index, *corners) in enumerate(boxes):
-        if -1 < index < len(images) and np.isfinite(corners).all():
-            image = images[int(index)].transpose(1, 2, 0)
-            pooled, pullback = analytic.deform_roi_align(image, np.array([corners]), BINS, 0.0, scale, ratio, False)
-            y[row] = pooled[0].transpose(2, 0, 1)
-            gradient[int(index)] += pullback(cotangent[row].transpose(1, 2, 0)[None])["x"].transpose(2, 0, 1)
-    return y, gradient
 
 
 @functools.cache
@@ -45,8 +33,10 @@ def passes(implementation=None, ratio=-1):
 
 @pytest.mark.subset
 @both_samplings
-def test_each_box_reads_the_image_that_its_traced_index_names(implementation, ratio):
-    assert_close(passes(implementation, ratio)(IMAGES, BOXES, COTANGENT), expected(IMAGES, BOXES, COTANGENT, ratio))
+@pytest.mark.parametrize("channels", [5, CHANNELS])
+def test_each_box_reads_the_image_that_its_traced_index_names(implementation, ratio, channels):
+    arguments = IMAGES[:, :channels], BOXES, COTANGENT[:, :channels]
+    assert_close(passes(implementation, ratio)(*arguments), expected(*arguments, ratio))
 
 
 @both_samplings
@@ -101,7 +91,7 @@ def test_a_list_of_half_precision_boxes_reaches_every_image():
 
 def test_no_boxes_and_no_images(implementation):
     assert_equal(passes(implementation)(IMAGES, BOXES[:0], COTANGENT[:0]), (COTANGENT[:0], np.zeros_like(IMAGES)))
-    assert compat.roi_align(IMAGES[:0], [], BINS, implementation=implementation).shape == (0, 5, *BINS)
+    assert compat.roi_align(IMAGES[:0], [], BINS, implementation=implementation).shape == (0, CHANNELS, *BINS)
     assert_equal(passes(implementation, 2)(IMAGES[:0], BOXES, COTANGENT), (COTANGENT * np.nan, IMAGES[:0]))
 
 
@@ -132,7 +122,7 @@ def test_forward_mode_and_second_derivatives_with_a_traced_scale(implementation)
 
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
 def test_a_box_reads_an_image_on_another_device(axis_type):
-    mesh, images = two_devices().update(axis_types=(axis_type,)), normal(4, 5, 6, 7)
+    mesh, images = two_devices().update(axis_types=(axis_type,)), normal(4, CHANNELS, 6, 7)
     with jax.set_mesh(mesh):
         sharded = jax.device_put((images, BOXES), NamedSharding(mesh, PartitionSpec("m")))
         assert_close(passes(None, 2)(*sharded, COTANGENT), expected(images, BOXES, COTANGENT, 2))
@@ -149,7 +139,7 @@ def test_in_shard_map_the_gradient_of_shared_images_is_summed(implementation):
 @both_samplings
 def test_export_with_any_number_of_images_and_boxes(ratio):
     pool = jax.jit(lambda images, boxes: compat.roi_align(images, boxes, BINS, 1.0, ratio, implementation="xla"))
-    types = jax.export.symbolic_args_specs((IMAGES, BOXES), ("n, 5, h, w", "r, 5"))
+    types = jax.export.symbolic_args_specs((IMAGES, BOXES), ("n, _, h, w", "r, 5"))
     program = jax.export.export(pool)(*types)
     assert_close(program.call(IMAGES[:2], BOXES), expected(IMAGES[:2], BOXES, COTANGENT, ratio)[0])
 

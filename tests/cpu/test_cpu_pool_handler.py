@@ -52,6 +52,8 @@ def test_any_grid_reads_only_the_image(field, value):
     [
         ({"planes": [3]}, "x must be a batch"),
         ({"planes": [0]}, "planes must be"),
+        ({"channels_first": [1]}, "x must have at least 3 axes"),
+        ({"channels_first": [1], "x": np.zeros((2, 2, 2, 3), np.float32), "box_bins": [2, 1]}, "needs whole boxes"),
         ({"samples": [2]}, "samples must be 2 numbers"),
         ({"box_bins": [1, 0]}, "box_bins must be 2 numbers"),
         ({"grid": np.zeros((1, 1, 4), np.float32)}, "grid must be a batch"),

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.oracle
 
 EMPTY, THIN = [[3, 3, 3, 3], [2, 5, 9, 5]], [[1, 2, 1.01, 9], [0.3, 4, 12, 4.2]]
 INVERTED, OVERSIZED = [[8, 7, 2, 1], [8, 1, 2, 7]], [[-40, -30, 50, 60], [-300, 2, 9, 500]]
-IMAGES = np.random.default_rng(0).normal(size=(3, 4, 11, 13))
+IMAGES = np.random.default_rng(0).normal(size=(3, 17, 11, 13))  # Channels enough for the CPU's pass by boxes.
 
 
 def compare(boxes, *arguments, implementation=None):

@@ -308,3 +308,16 @@ def depth_deform_conv(x, depth, offset, kernel, mask=1.0, depth_offset=None, alp
         return gradients | ours | {"mask": gradients["mask"] * fading}
 
     return y, pullback
+
+
+def indexed_roi_align(images, boxes, cotangent, ratio=-1, scale=1.0):
+    """torchvision's `roi_align`, whose boxes name their images: the result and the images' gradient."""
+    images, boxes, cotangent = (np.asarray(array, np.float64) for array in (images, boxes, cotangent))
+    y, gradient = np.full(cotangent.shape, np.nan), np.zeros(images.shape)
+    for row, (index, *corners) in enumerate(boxes):
+        if -1 < index < len(images) and np.isfinite(corners).all():
+            image = images[int(index)].transpose(1, 2, 0)
+            pooled, pullback = deform_roi_align(image, np.array([corners]), y.shape[2:], 0.0, scale, ratio, False)
+            y[row] = pooled[0].transpose(2, 0, 1)
+            gradient[int(index)] += pullback(cotangent[row].transpose(1, 2, 0)[None])["x"].transpose(2, 0, 1)
+    return y, gradient

@@ -66,5 +66,12 @@ void Add(Rows<const T> from, int rows, int columns, Rows<T> to) {
   }
 }
 
+template <class T>
+void AddScaled(T weight, const T* from, int columns, T* to) {
+  ForEachVector<kLanes<T>>(columns, [&](int j, auto n) JD_INLINE_LAMBDA {
+    Store(to + j, Fma(Broadcast<n>(weight), Load<n>(from + j), Load<n>(to + j)));
+  });
+}
+
 }  // namespace
 }  // namespace jax_deform::cpu

@@ -168,9 +168,11 @@ void MultiplyLanes(const LaneProduct<T>& p) {
 constexpr int kPanelDepth = JD_VECTOR_BYTES == 64 ? 128 : 256;
 
 template <class T, class Step = MultiplyAddStep<T>>
-constexpr ProductRoutines<T> kProducts{
-    kLanes<T>, kPanelVectors * kLanes<T>, kPanelDepth, MultiplyPanel<T, Step>, MultiplyLanes<T>, Copy<T>, Transpose<T>,
-    Add<T>};
+constexpr ProductRoutines<T> kProducts{kLanes<T>,        kPanelVectors * kLanes<T>,
+                                       kPanelDepth,      MultiplyPanel<T, Step>,
+                                       MultiplyLanes<T>, Copy<T>,
+                                       Transpose<T>,     Add<T>,
+                                       AddScaled<T>};
 
 }  // namespace
 }  // namespace jax_deform::cpu

@@ -70,6 +70,8 @@ struct ProductRoutines {
   void (*transpose)(Rows<const T> from, int rows, int columns, Rows<T> to);
   // to[r] += from[r], in the order of the rows. Either stride may be 0.
   void (*add)(Rows<const T> from, int rows, int columns, Rows<T> to);
+  // to[j] += weight * from[j]
+  void (*add_scaled)(T weight, const T* from, int columns, T* to);
 
   Index Padded(Index columns) const { return (columns + lanes - 1) & -Index{lanes}; }
 };

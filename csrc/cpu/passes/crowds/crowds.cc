@@ -169,20 +169,16 @@ class CrowdPass {
               wide_.sampling.read(p_.y.dtype, p_.y.At(first_cotangent + Index{block.first + row} * features), features,
                                   worker.cotangent);
             if (multiplies_last_) {
-              AddScaled(corners.weight[at], worker.cotangent, features, sums + Index{point} * features);
+              wide_.products.add_scaled(corners.weight[at], worker.cotangent, features, sums + Index{point} * features);
             } else if (p_.kernel) {
               AddProduct(block.image, group, point, worker.cotangent, corners.weight[at], sums, worker);
             } else {
-              AddScaled(corners.weight[at], worker.cotangent + group * width, width, sums);
+              wide_.products.add_scaled(corners.weight[at], worker.cotangent + group * width, width, sums);
             }
           }
         }
       }
     }
-  }
-
-  static void AddScaled(double weight, const double* terms, int count, double* sums) {
-    for (int i = 0; i < count; ++i) sums[i] += weight * terms[i];
   }
 
   // Adds to one group's channels the cotangent times the transposed kernel of one tap.

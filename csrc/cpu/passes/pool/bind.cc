@@ -31,9 +31,10 @@ Pooling BindPooling(const Geometry& g, const PoolAttributes& attributes, const P
   p.slopes = g.slopes;
   p.margin = 0.5 * Number("margin_halves", attributes.margin_halves, 1, 0, 0, 2);
   p.mean_of_kept = Number("mean_of_kept", attributes.mean_of_kept, 1, 0, 0, 1);
+  p.channels_first = Number("channels_first", attributes.channels_first, 1, 0, 0, 1);
 
   const Buffer &image = b.x ? b.x : b.dx, &result = b.y ? b.y : b.cotangent;
-  const int64_t channels = image.FromEnd(1), groups = b.offset.FromEnd(3);
+  const int64_t channels = image.FromEnd(p.channels_first ? 3 : 1), groups = b.offset.FromEnd(3);
   Require(1 <= channels && channels <= kMaxColumn && groups >= 1 && channels % groups == 0,
           "the offset groups must divide 1 to ", kMaxColumn, " channels, got ", groups, " and ", channels);
   p.bins = g.output_pixels, p.channels = static_cast<int>(channels), p.groups = static_cast<int>(groups);
@@ -48,7 +49,13 @@ Pooling BindPooling(const Geometry& g, const PoolAttributes& attributes, const P
   }
 
   const Batch batch(BatchRank(g, b.offset), {&image, &b.offset, &b.mask, &b.grid, &result}, image);
-  const Dims pixels{int64_t{p.planes} * g.input_pixels, channels}, bins{1, p.bins, channels};
+  Dims pixels{int64_t{p.planes} * g.input_pixels, channels}, bins{1, p.bins, channels};
+  if (p.channels_first) {
+    Require(groups == 1 && !b.mask && !b.doffset && !b.dmask && p.bins % (int64_t{p.box_bins[0]} * p.box_bins[1]) == 0,
+            "pooling with channels first needs whole boxes and one group, and has no mask and no gradient but dx");
+    pixels = {p.planes, channels, p.shape[0], p.shape[1]};
+    bins = {p.bins / p.bins_per_box(), channels, p.box_bins[0], p.box_bins[1]};
+  }
   const Dims offsets{1, p.bins, groups, 1, 2}, masks{1, p.bins, groups, 1};
   p.images = batch.size(), p.images_per_example = batch.run_length();
   p.x = batch.Bind(b.x, pixels), p.dx = batch.Bind(b.dx, pixels);

@@ -4,8 +4,11 @@
 #include <limits>
 
 #include "cpu/passes/pool/footprint.h"
+#include "cpu/runtime/long_sum.h"
 
 namespace jax_deform::cpu::pool {
+
+constexpr int kPixelsPerBin = 16;  // A guess, for sharing out work and for telling when sums are long.
 
 inline double Coordinate(const Operand& operand, int64_t element) {
   return operand.dtype == Dtype::kFloat64 ? static_cast<const double*>(operand.data)[element]
@@ -37,6 +40,27 @@ void ForEachPixel(const Patch<T>& patch, const Body& body) {
            patch.rows.weight[i] * patch.columns.weight[j]);
     }
   }
+}
+
+// Stores the weighted sums of a patch's pixels. A long patch is taken in parts, which are added in `totals`.
+template <class T>
+void SumPatch(const PoolLoops<T>& loops, const Patch<T>& patch, Dtype dtype, const void* image, T scale, T* sums,
+              double* totals) {
+  if (patch.rows.count <= kShortSum && patch.columns.count <= kShortSum)
+    return loops.sum(patch, dtype, image, scale, sums);
+  const auto part_of = [](Line<T> line, int first) {
+    return Line<T>{line.index + first, line.weight + first, std::min(kShortSum, line.count - first)};
+  };
+  std::fill_n(totals, patch.channels, 0.0);
+  Patch<T> part = patch;
+  for (int i = 0; i < patch.rows.count; i += kShortSum) {
+    for (int j = 0; j < patch.columns.count; j += kShortSum) {
+      part.rows = part_of(patch.rows, i), part.columns = part_of(patch.columns, j);
+      loops.sum(part, dtype, image, scale, sums);
+      for (int c = 0; c < patch.channels; ++c) totals[c] += sums[c];
+    }
+  }
+  for (int c = 0; c < patch.channels; ++c) sums[c] = static_cast<T>(totals[c]);
 }
 
 // One bin of one image.

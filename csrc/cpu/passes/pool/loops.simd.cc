@@ -5,23 +5,38 @@
 namespace jax_deform::cpu {
 namespace {
 
+// Calls body(first channel, vectors, lanes). Several vectors at once share the work of finding each pixel.
+template <class T, class Body>
+JD_INLINE void ForEachRunOfVectors(int channels, const Body& body) {
+  constexpr int N = kLanes<T>;
+  int c = 0;
+  for (; c + 4 * N <= channels; c += 4 * N) body(c, Constant<4>{}, Constant<N>{});
+  if (c + 2 * N <= channels) body(c, Constant<2>{}, Constant<N>{}), c += 2 * N;
+  ForEachRemainder<N>(c, channels, [&](int first, auto n) JD_INLINE_LAMBDA { body(first, Constant<1>{}, n); });
+}
+
 template <class T, class Storage>
 void SumStored(const Patch<T> patch, const Storage* image, T scale, T* sums) {
-  ForEachVector<kLanes<T>>(patch.channels, [&](int c, auto n) JD_INLINE_LAMBDA { Store(sums + c, Vector<T, n>{}); });
-  for (int i = 0; i < patch.rows.count; ++i) {
-    if (patch.rows.weight[i] == 0) continue;
-    const Storage* row = image + patch.rows.index[i] * patch.row_stride;
-    const T row_weight = scale * patch.rows.weight[i];
-    ForEachVector<kLanes<T>>(patch.channels, [&](int c, auto n) JD_INLINE_LAMBDA {
-      Vector<T, n> sum{};
+  ForEachRunOfVectors<T>(patch.channels, [&](int c, auto vectors, auto n) JD_INLINE_LAMBDA {
+    constexpr int kVectors = vectors;
+    Vector<T, n> total[kVectors] = {};
+    for (int i = 0; i < patch.rows.count; ++i) {
+      if (patch.rows.weight[i] == 0) continue;
+      const Storage* row = image + patch.rows.index[i] * patch.row_stride + c;
+      Vector<T, n> sum[kVectors] = {};
       for (int j = 0; j < patch.columns.count; ++j) {
         if (patch.columns.weight[j] == 0) continue;
-        const auto pixel = Convert<T, n>(Load<n>(row + patch.columns.index[j] * patch.column_stride + c));
-        sum = Fma(Broadcast<n>(patch.columns.weight[j]), pixel, sum);
+        const Storage* pixel = row + patch.columns.index[j] * patch.column_stride;
+        const auto weight = Broadcast<n>(patch.columns.weight[j]);
+        JD_UNROLL
+        for (int v = 0; v < kVectors; ++v) sum[v] = Fma(weight, Convert<T, n>(Load<n>(pixel + v * n)), sum[v]);
       }
-      Store(sums + c, Fma(Broadcast<n>(row_weight), sum, Load<n>(sums + c)));
-    });
-  }
+      JD_UNROLL
+      for (int v = 0; v < kVectors; ++v) total[v] = Fma(Broadcast<n>(scale * patch.rows.weight[i]), sum[v], total[v]);
+    }
+    JD_UNROLL
+    for (int v = 0; v < kVectors; ++v) Store(sums + c + v * n, total[v]);
+  });
 }
 
 template <class T>
@@ -36,18 +51,24 @@ void Sum(const Patch<T>& patch, Dtype dtype, const void* image, T scale, T* sums
 template <class T>
 void Spread(const Patch<T>& shared_patch, const T* sums, T scale, T* image) {
   const Patch<T> patch = shared_patch;  // A copy, which the stores cannot change.
-  for (int i = 0; i < patch.rows.count; ++i) {
-    if (patch.rows.weight[i] == 0) continue;
-    T* row = image + patch.rows.index[i] * patch.row_stride;
-    for (int j = 0; j < patch.columns.count; ++j) {
-      if (patch.columns.weight[j] == 0) continue;
-      T* pixel = row + patch.columns.index[j] * patch.column_stride;
-      const T weight = scale * patch.rows.weight[i] * patch.columns.weight[j];
-      ForEachVector<kLanes<T>>(patch.channels, [&](int c, auto n) JD_INLINE_LAMBDA {
-        Store(pixel + c, Fma(Broadcast<n>(weight), Load<n>(sums + c), Load<n>(pixel + c)));
-      });
+  ForEachRunOfVectors<T>(patch.channels, [&](int c, auto vectors, auto n) JD_INLINE_LAMBDA {
+    constexpr int kVectors = vectors;
+    Vector<T, n> terms[kVectors];
+    JD_UNROLL
+    for (int v = 0; v < kVectors; ++v) terms[v] = Load<n>(sums + c + v * n);
+    for (int i = 0; i < patch.rows.count; ++i) {
+      if (patch.rows.weight[i] == 0) continue;
+      T* row = image + patch.rows.index[i] * patch.row_stride + c;
+      const T row_weight = scale * patch.rows.weight[i];
+      for (int j = 0; j < patch.columns.count; ++j) {
+        if (patch.columns.weight[j] == 0) continue;
+        T* pixel = row + patch.columns.index[j] * patch.column_stride;
+        const auto weight = Broadcast<n>(row_weight * patch.columns.weight[j]);
+        JD_UNROLL
+        for (int v = 0; v < kVectors; ++v) Store(pixel + v * n, Fma(weight, terms[v], Load<n>(pixel + v * n)));
+      }
     }
-  }
+  });
 }
 
 template <class T>

@@ -10,13 +10,14 @@ namespace jax_deform::cpu {
 
 // As the attributes arrive. Each holds one number, or one for each axis.
 struct PoolAttributes {
-  Dims planes, margin_halves, mean_of_kept;
+  Dims planes, margin_halves, mean_of_kept, channels_first;
   Dims box_bins, samples, in_size;
 };
 
 template <class Get>
 PoolAttributes ReadPoolAttributes(const Get& get) {
-  return {get("planes"), get("margin_halves"), get("mean_of_kept"), get("box_bins"), get("samples"), get("in_size")};
+  return {get("planes"),   get("margin_halves"), get("mean_of_kept"), get("channels_first"),
+          get("box_bins"), get("samples"),       get("in_size")};
 }
 
 // A call makes y, or else, from a cotangent, those gradients that are present. Only x and y have the data's dtype.
@@ -32,18 +33,21 @@ struct Pooling {
   int planes, shape[2], box_bins[2], samples[2], slopes;
   double margin;
   bool mean_of_kept, in_size[2], float64;
+  // Whether x is (planes, C, H, W) and y is (boxes, C, Ph, Pw), as in PyTorch. A box's bins then share one offset.
+  bool channels_first;
   int bins, channels, groups;
   int64_t images, images_per_example;  // Those that share an example of x are consecutive.
   Operand x, offset, mask, grid, cotangent, y, dx, doffset, dmask;
 
+  int bins_per_box() const { return box_bins[0] * box_bins[1]; }
   Results results() const { return (y ? kY : 0) | (dx ? kDx : 0) | (doffset ? kDoffset : 0) | (dmask ? kDmask : 0); }
 };
 
 // Throws std::invalid_argument if the buffers and attributes disagree.
 Pooling BindPooling(const Geometry& geometry, const PoolAttributes& attributes, const PoolBuffers& buffers);
 
-// Pooling has operands of its own and only one pass, so it needs no chooser. pass.h gives the rules.
-inline constexpr const char* kPoolPass = "pool";
+// Pooling has operands of its own and one pass for each layout, so it needs no chooser. pass.h gives the rules.
+inline const char* PoolPassName(const Pooling& pooling) { return pooling.channels_first ? "pool_boxes" : "pool"; }
 int64_t PoolWorkspace(const Pooling& pooling, int cores);
 void Pool(const Pooling& pooling, const InstructionSet& instructions, Workspace workspace, const ThreadPool& pool);
 
