@@ -121,6 +121,8 @@ LAYERS = {
     ),
 }
 
+MODULES = {*FUNCTIONS, *LAYERS, "jax_deform.onnx"}
+
 
 def parse(signature):
     """The positional parameters in order, and the set of keyword-only ones."""
@@ -166,11 +168,12 @@ def test_layer_signatures(module):
 def test_a_module_offers_these_names_and_no_others(name):
     module, expected = importlib.import_module(name), sorted((FUNCTIONS | LAYERS)[name])
     assert sorted(module.__all__) == expected
-    offered = [key for key in dir(module) if not key.startswith("_") and f"{name}.{key}" not in FUNCTIONS | LAYERS]
+    # A submodule becomes an attribute of its package once anything imports it.
+    offered = [key for key in dir(module) if not key.startswith("_") and f"{name}.{key}" not in MODULES]
     assert offered == expected
 
 
 def test_there_are_no_other_public_modules():
     found = {module.name for module in pkgutil.walk_packages(jax_deform.__path__, "jax_deform.")}
     public = {name for name in found if "._" not in name}
-    assert public | {"jax_deform"} == {*FUNCTIONS, *LAYERS, "jax_deform.onnx"}
+    assert public | {"jax_deform"} == MODULES
