@@ -4,17 +4,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import operators as op
-from support.checks import assert_equal, check, cpu_only, forward, on_cpu
+from support.checks import assert_equal, check, cpu_only, forward, on_cpu_kernels
 
 import jax_deform
 from jax_deform._backends import cpu
 
 
 @pytest.fixture(autouse=True)
-def _needs_a_kernel_that_rounds(pytestconfig):
+def _needs_a_kernel_that_rounds():
     """The CUDA kernels always round, on a GPU and on their host twin. The CPU kernels need an instruction for it."""
-    on_cpu_kernels = on_cpu() and not pytestconfig.pluginmanager.has_plugin("twin.plugin")
-    if on_cpu_kernels and (in_use := cpu.extension.instruction_set) != "avx512_bf16":
+    if on_cpu_kernels() and (in_use := cpu.extension.instruction_set) != "avx512_bf16":
         pytest.skip(f"only the avx512_bf16 kernels multiply in bfloat16, and the {in_use} kernels are in use")
 
 

@@ -19,8 +19,13 @@ def on_cpu():
     return jax.default_backend() == "cpu"
 
 
+def on_cpu_kernels():
+    """Whether "native" means the CPU kernels. It does not on the host twin of the CUDA kernels, which replaces this."""
+    return on_cpu()
+
+
 def cpu_only(reason):
-    return pytest.mark.skipif(not on_cpu(), reason=reason)
+    return pytest.mark.skipif(not on_cpu_kernels(), reason=reason)
 
 
 def largest(array):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import operators as op
 from support.case import subsets
-from support.checks import both_passes, cpu_only, expectation, on_cpu
+from support.checks import both_passes, cpu_only, expectation, on_cpu, on_cpu_kernels
 from support.transforms import (
     assert_trains_on_kernels,
     check_passes,
@@ -48,7 +48,7 @@ def check_vmap_of_grad(build, mapped, implementation="native"):
 def test_grad_of_vmap(build, mapped):
     arrays, hlo = check_grad_of_vmap(build, mapped)
     assert_trains_on_kernels(hlo)
-    if not on_cpu():
+    if not on_cpu_kernels():
         return
     assert "while(" not in hlo
     if "depth" not in arrays:  # Depth is read by calls of its own.

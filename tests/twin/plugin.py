@@ -34,4 +34,4 @@ def pytest_sessionstart():
     """The twin runs on the CPU, but does not make the CPU kernels' promises."""
     from support import checks  # Not before tests/conftest.py has asked for its asserts to be rewritten.
 
-    checks.cpu_only = lambda reason: pytest.mark.skip(reason=reason)
+    checks.on_cpu_kernels = lambda: False
