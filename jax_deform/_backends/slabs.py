@@ -39,10 +39,11 @@ class DxSoFar(NamedTuple):
 
 
 class Slab(NamedTuple):
-    """Where a slab of rows lies in its image. For a slab of whole images, both fields are None."""
+    """Where a slab of rows lies in its image. A slab of whole images has the defaults."""
 
     origin: Array | None = None  # The int32 index of the slab's first output pixel, of shape (n,).
     dx_so_far: DxSoFar | None = None  # None too if the gradient of x is not wanted.
+    covering_count: int = 1  # How many slabs of this one's size would cover the image.
 
 
 SlabGradients = Gradients[Array | DxSoFar]
@@ -212,7 +213,8 @@ def _over_rows(
         if slabs > 1:
             own_call = call.with_geometry(output_shape=rows.shape[len(work.images) :])
             origin = jnp.array(rows.start[len(work.images) :], jnp.int32)
-            place = Slab(origin, None if dx is None else DxSoFar(dx.value))
+            count = -(-call.geometry.output_pixels // own_call.geometry.output_pixels)
+            place = Slab(origin, None if dx is None else DxSoFar(dx.value), count)
         types = _Arrays(everything.types_of(totals.per_image), rows.types_of(totals.per_pixel))
         per_image, per_pixel = function(
             own_call, inputs._replace(per_pixel=rows.parts_of(inputs.per_pixel)), types, place

@@ -1,5 +1,7 @@
 """Pixels at which offsets aim far more samples than the shapes suggest, on the path with atomics."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -63,7 +65,7 @@ def test_boxes_on_one_pixel(sampling_ratio):
 
 def check_with_every_pixel_as_a_crowd(patch, case):
     """One of very many slabs polls every sample and needs one vote, so the tables are as full as they can be."""
-    patch(cuda, "_slab_count", lambda *_: 2**14)
+    patch(slabs, "Slab", partial(slabs.Slab, covering_count=2**14))
     check(case)
 
 

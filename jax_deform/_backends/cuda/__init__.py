@@ -33,7 +33,7 @@ def gather_gradients(
     call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
 ) -> Gradients[Array]:
     cost = handlers.gradients_cost(call, operands, cotangent, wanted)
-    return slabs.gradients(partial(_gather_gradients, call), call, operands, cotangent, wanted, cost, BUDGET_BYTES)
+    return slabs.gradients(_gather_gradients, call, operands, cotangent, wanted, cost, BUDGET_BYTES)
 
 
 pool = partial(pool_by_points.pool, gather)
@@ -51,17 +51,11 @@ def conv_gradients(
     per_image, per_pixel = handlers.gradients_cost(call, operands.sampled, cotangent, wanted)
     if wanted.kernel is not None or _any_sampled(wanted):
         per_pixel += Products(call, operands.kernel).bytes_per_pixel(forward=False)
-    cost = Cost(per_image, per_pixel)
-    return slabs.gradients(partial(_conv_gradients, call), call, operands, cotangent, wanted, cost, BUDGET_BYTES)
+    return slabs.gradients(_conv_gradients, call, operands, cotangent, wanted, Cost(per_image, per_pixel), BUDGET_BYTES)
 
 
 def _any_sampled(wanted: Gradients[ShapeDtypeStruct]) -> bool:
     return any(gradient is not None for gradient in (wanted.x, wanted.offset, wanted.mask))
-
-
-def _slab_count(whole: Call, call: Call, slab: Slab) -> int:
-    """How many slabs of the size of `call` would cover an image of the `whole` call."""
-    return 1 if slab.origin is None else -(-whole.geometry.output_pixels // call.geometry.output_pixels)
 
 
 def _gather(call: Call, operands: GatherOperands, y: ShapeDtypeStruct, slab: Slab) -> Array:
@@ -69,10 +63,10 @@ def _gather(call: Call, operands: GatherOperands, y: ShapeDtypeStruct, slab: Sla
 
 
 def _gather_gradients(
-    whole: Call, call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
+    call: Call, operands: GatherOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
 ) -> SlabGradients:
     of_sums = jnp.expand_dims(cotangent, (len(call.shards), -2))
-    return handlers.gradients(call, operands, of_sums, wanted, slab, _slab_count(whole, call, slab))[0]
+    return handlers.gradients(call, operands, of_sums, wanted, slab)[0]
 
 
 def _conv(call: Call, operands: ConvOperands, y: ShapeDtypeStruct, slab: Slab) -> Array:
@@ -84,7 +78,7 @@ def _conv(call: Call, operands: ConvOperands, y: ShapeDtypeStruct, slab: Slab) -
 
 
 def _conv_gradients(
-    whole: Call, call: Call, operands: ConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
+    call: Call, operands: ConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
 ) -> SlabGradients:
     products = Products(call, operands.kernel)
     gradients: SlabGradients = Gradients()
@@ -92,11 +86,9 @@ def _conv_gradients(
     # XLA would fuse a slab's slice of the cotangent into the products, and can then fail to tile them.
     cotangent = lax.optimization_barrier(cotangent)
     if _any_sampled(wanted):
-        of_columns, count = products.columns_cotangent(cotangent), _slab_count(whole, call, slab)
+        of_columns = products.columns_cotangent(cotangent)
         overwrite = wanted.kernel is not None and handlers.can_overwrite(call, operands.sampled, of_columns)
-        gradients, columns = handlers.gradients(
-            call, operands.sampled, of_columns, wanted, slab, count, overwrite=overwrite
-        )
+        gradients, columns = handlers.gradients(call, operands.sampled, of_columns, wanted, slab, overwrite=overwrite)
     if wanted.kernel is not None:
         if columns is None:
             # The columns reuse the memory of their cotangent, so XLA must not gather them until that is freed.

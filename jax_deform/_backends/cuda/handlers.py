@@ -103,16 +103,12 @@ def gradients(
     cotangent: Array,
     wanted: Gradients[ShapeDtypeStruct],
     slab: Slab,
-    slab_count: int,
     *,
     overwrite: bool = False,
 ) -> tuple[SlabGradients, Array | None]:
-    """The wanted gradients of x, offset and mask from the cotangent of the columns, and with `overwrite`, the columns.
-
-    `slab_count` is how many slabs of this size would cover an image.
-    """
+    """The wanted gradients of x, offset and mask from the columns' cotangent, and with `overwrite`, the columns."""
     shards, buffers = call.shards, _backward_buffers(call, operands, cotangent, wanted)
-    chosen, workspace = _plan_one_shard(call, buffers, slab_count), 0
+    chosen, workspace = _plan_one_shard(call, buffers, slab.covering_count), 0
     if wanted.x is not None:
         images = math.prod(_batch(call, operands, cotangent)[len(shards) :])
         workspace = chosen.fixed_bytes + chosen.bytes_per_example * math.prod(wanted.x.shape[len(shards) : -2])
@@ -128,7 +124,7 @@ def gradients(
         if buffers[operand] is not None and buffers[result] is not None
     }
     inputs, types = ([buffers[name] for name in names[BACKWARD]] for names in (_OPERANDS, _RESULTS))
-    attributes = call.geometry.attributes() | {"reproducible": call.reproducible, "slabs": slab_count}
+    attributes = call.geometry.attributes() | {"reproducible": call.reproducible, "slabs": slab.covering_count}
     *written, written_columns = custom_call(BACKWARD, inputs, types, shards, workspace, attributes, aliases)
     pairs = zip(written, wanted, strict=False)
     dx, *others = (None if array is None or goal is None else sum_to(array, goal.shape) for array, goal in pairs)
