@@ -3,11 +3,13 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import max_dim
 
 from jax_deform._core.arguments import is_static
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.interpolation import period, repeats
 from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER
+from jax_deform._primitives.symbolic_limits import limited
 
 
 def safe_to_round(name: str, coordinates: Array, geometry: Geometry) -> Array:
@@ -25,6 +27,8 @@ def safe_to_round(name: str, coordinates: Array, geometry: Geometry) -> Array:
                 f" rounds integers past {LARGEST_FLOAT32_INTEGER:,}: enable x64, or pass floats if all are smaller"
                 " than that"
             )
+        what = f"without x64, the number of pixels that an axis spans for integer {name}"
+        coordinates = limited(what, extent, LARGEST_FLOAT32_INTEGER, coordinates)
     if not any(map(repeats, geometry.boundary)):
         return coordinates
     axes = enumerate(zip(geometry.boundary, geometry.levels[0], strict=True))
@@ -32,12 +36,10 @@ def safe_to_round(name: str, coordinates: Array, geometry: Geometry) -> Array:
 
 
 def _extent(geometry: Geometry, axis: int) -> int:
-    """A bound on the length of a move from an undisplaced tap to a pixel, or 0 if a size is symbolic."""
+    """A bound on the length of a move from an undisplaced tap to a pixel."""
     size, pad, outputs = geometry.levels[0][axis], geometry.pad_low[axis], geometry.output_shape[axis]
-    if not is_static(size, pad, outputs):
-        return 0
     last_tap = (outputs - 1) * geometry.strides[axis] + (geometry.kernel_shape[axis] - 1) * geometry.dilation[axis]
-    return max(size + pad, last_tap - pad + 1)
+    return max_dim(size + pad, last_tap - pad + 1)
 
 
 def _folded(coordinates: Array, boundary: str, size: int) -> Array:

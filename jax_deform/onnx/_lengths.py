@@ -16,12 +16,17 @@ def may_be_short(sizes: Ints) -> bool:
 
 
 def guarded(sizes: Ints, scalar: Tensor) -> Tensor:
-    """`scalar`, or a failure when the model runs on a dynamic axis that is too long.
-
-    ONNX has no assertion, so an index goes out of range in a node whose name, which the error shows, gives the cause.
-    """
+    """`scalar`, or a failure when the model runs on a dynamic axis that is too long."""
     if is_static(*sizes):
         return scalar
     too_long = scalar.graph.constant(max_dim(*sizes), np.int64) > LONGEST_AXIS
-    name = f"jax_deform_allows_this_dynamic_axis_at_most_{LONGEST_AXIS}_pixels"
-    return scalar.reshape(1).take(too_long.astype(np.int64), 0, name)
+    return failing_if(too_long, LONGEST_AXIS, scalar)
+
+
+def failing_if(too_long: Tensor, limit: int, tensor: Tensor) -> Tensor:
+    """`tensor`, or a failure when the model runs and `too_long` is true.
+
+    ONNX has no assertion, so an index goes out of range in a node whose name, which the error shows, gives the cause.
+    """
+    name = f"jax_deform_allows_this_dynamic_axis_at_most_{limit}_pixels"
+    return tensor.expand_dims(0).take(too_long.astype(np.int64), 0, name)

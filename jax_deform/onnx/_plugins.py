@@ -15,7 +15,7 @@ from jax_deform._core.call import Call, GatherOperands
 from jax_deform._primitives.operations import gather
 from jax_deform.onnx import _operations, _opsets, _roi_align
 from jax_deform.onnx._graph import Graph, Tensor
-from jax_deform.onnx._lengths import LONGEST_AXIS, guarded, may_be_short
+from jax_deform.onnx._lengths import LONGEST_AXIS, failing_if, guarded, may_be_short
 from jax_deform.onnx._taps import Sampled
 
 _OLDEST_OPSET = 19  # The first with DeformConv.
@@ -31,6 +31,14 @@ _exporting = jax.make_user_context(False)
 class _Derivative(PrimitiveLeafPlugin):
     def lower(self, ctx: Any, eqn: Any) -> None:
         raise NotImplementedError(_NO_DERIVATIVES)
+
+
+@register_primitive(jaxpr_primitive="jax_deform_size_assertion")
+class _SizeAssertion(PrimitiveLeafPlugin):
+    def lower(self, ctx: Any, eqn: Any) -> None:
+        graph, limit = Graph(ctx), eqn.params["limit"]
+        array, _, size = map(graph.read, eqn.invars)
+        graph.bind(eqn.outvars[0], failing_if(size > limit, limit, array))
 
 
 @register_primitive(jaxpr_primitive="jax_deform_forward")

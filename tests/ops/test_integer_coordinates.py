@@ -1,5 +1,6 @@
 """Integer coordinates that float32 cannot hold read their own pixel, or are refused."""
 
+import re
 from functools import partial
 
 import jax
@@ -53,3 +54,31 @@ def test_an_axis_that_float32_cannot_index_is_refused(name):
             trace(2**24 + 1, np.int32)
     with jax.enable_x64():
         trace(2**24 + 1, np.int32)
+
+
+def exported(function, batch=()):
+    """For a signal of any length, and as many integer moves."""
+    shape = (*batch, *jax.export.symbolic_shape("w, 1"))
+    return jax.export.export(jax.jit(function))(*(jax.ShapeDtypeStruct(shape, own) for own in (np.float32, np.int32)))
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_an_exported_program_refuses_such_an_axis_when_it_gets_one(name):
+    def compile_for(length):
+        types = (jax.ShapeDtypeStruct((length, 1), own) for own in (np.float32, np.int32))
+        jax.jit(program.call).lower(*types).compile()
+
+    with jax.enable_x64(False):
+        program = exported(partial(READERS[name][0], implementation="xla"))
+        compile_for(2**24)
+        with pytest.raises(ValueError, match="refining shapes") as refusal:
+            compile_for(2**24 + 1)
+    assert re.search("without x64.* is 16777217, past the limit of 16,777,216", str(refusal.value.__cause__))
+
+
+def test_an_export_of_integer_positions_takes_vmap_and_grad():
+    """The gradient of the samples' sum counts how often each pixel is read."""
+    counts = jax.vmap(jax.grad(lambda x, positions: jd.resample(x, positions, implementation="xla").sum()))
+    positions = np.int32([[0, 2, 2, 9], [3, 3, 3, 1]])[..., None]
+    found = exported(counts, batch=(2,)).call(np.ones((2, 4, 1), np.float32), positions)
+    assert found[..., 0].tolist() == [[1, 0, 2, 0], [0, 1, 0, 3]]

@@ -95,6 +95,15 @@ def test_deform_conv_is_right_on_a_long_axis_or_fails():
         exported(*arrays(8193))
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+def test_integer_positions_read_their_own_pixel_or_fail(dtype):
+    x, positions = np.arange(2**24 + 2, dtype=np.float32)[:, None] % 1021, np.array([[3], [2**24 - 1]], dtype)
+    exported = Exported(jd.resample, [x[:5], positions], ["w", "q"])
+    np.testing.assert_array_equal(exported(x[: 2**24], positions), x[positions[:, 0]])
+    with pytest.raises(Exception, match="at_most_16777216_pixels"):
+        exported(x, positions + 2)
+
+
 @pytest.mark.parametrize("ratio", [0, 2])
 def test_pooling_from_no_boxes_to_the_longest_axis(ratio):
     pool, x, longer = (
