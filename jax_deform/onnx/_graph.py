@@ -66,7 +66,7 @@ class Graph:
         if isinstance(value, Tensor):
             return value
         if not is_static(value):
-            return _sizes.evaluate(self, value).astype(dtype)
+            return self.ints(value).reshape().astype(dtype)
         array = np.array(value, dtype, order="C")
         return self.node("Constant", value=ir.tensor(array), shape=array.shape, dtype=dtype)
 
@@ -74,7 +74,12 @@ class Graph:
         """A vector of int64, as ONNX takes shapes, axes and paddings."""
         if is_static(*sizes):
             return self.constant(sizes, np.int64)
-        return concatenate([self.constant(size, np.int64).reshape(1) for size in sizes], 0)
+        # A graph computes each only once, because jax2onnx's optimiser takes up to cubic time in the number of nodes.
+        written = vars(self.context).setdefault("jax_deform_sizes", {})
+        if sizes not in written:
+            parts = list(map(self.ints, sizes)) if len(sizes) > 1 else [_sizes.evaluate(self, *sizes).reshape(1)]
+            written[sizes] = concatenate(parts, 0)
+        return written[sizes]
 
     def size_of(self, value: ir.Value, axis: int) -> Tensor:
         """The length of an axis of any of the graph's values, as an int64 scalar."""

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from jax2onnx.converter import conversion_api
 from layers.catalogue import LAYERS
 from support.onnx_export import DEFORM, EXACT, ROI, Exported, export, normal
 
@@ -59,6 +60,16 @@ CASES = {
 def test_layer(name, framework):
     layer, axes, nodes = CASES[name]
     check(partial(layer.apply, framework, layer.random_parameters()), layer.inputs, axes, nodes)
+
+
+def test_dynamic_sizes_do_not_swamp_the_optimiser(monkeypatch):
+    """Its time grows much faster than the number of nodes that it is given."""
+    (layer, axes, _), nodes = CASES["psroi"], []
+    monkeypatch.setattr(conversion_api, "optimize_graph", lambda model: nodes.append(len(model.graph)))
+    for own in ((), axes):
+        export(partial(layer.apply, "haiku", layer.random_parameters()), layer.inputs, own)
+    static, dynamic = nodes
+    assert dynamic < 2.5 * static
 
 
 def test_the_stem_of_a_resnet():

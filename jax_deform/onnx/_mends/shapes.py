@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from jax2onnx.converter import ir_optimizations
 from jax2onnx.converter.lower_dimexpr import LowerDimExpr
 
@@ -16,7 +15,7 @@ from jax_deform.onnx._mends.registry import Lowering, lowers, replaces
 @replaces(LowerDimExpr, "_lower_expr")
 def size_arithmetic(theirs: Callable[..., Any], lowerer: Any, size: Any) -> Any:
     """jax2onnx divides towards zero, takes `h^2` for `2*h`, and cannot find `h` in an axis of `h + 8`."""
-    return Graph(lowerer.ctx).constant(size, np.int64).reshape(1).value
+    return Graph(lowerer.ctx).ints(size).value
 
 
 @replaces(ir_optimizations, "_shapes_compatible")
