@@ -87,4 +87,20 @@ void Team::RunRound(int64_t count, const Task& task) {
   }
 }
 
+void Team::RunInRuns(int64_t count, const Task& task) {
+  struct alignas(64) Cursor {
+    std::atomic<int64_t> next;
+  };
+  const auto start = [&](int run) { return count * run / size_; };
+  std::vector<Cursor> cursors(size_);
+  for (int run = 0; run < size_; ++run) cursors[run].next = start(run);
+  Run(count, [&](int64_t, int worker) {
+    for (int run = worker;; run = (run + 1) % size_) {
+      std::atomic<int64_t>& next = cursors[run].next;
+      if (next >= start(run + 1)) continue;
+      if (const int64_t number = next++; number < start(run + 1)) return task(number, worker);
+    }
+  });
+}
+
 }  // namespace jax_deform::cpu

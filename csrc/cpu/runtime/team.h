@@ -41,6 +41,13 @@ class Team {
     RunRound(count, std::cref(body));
   }
 
+  // The same for tasks whose neighbours read the same memory. Each thread goes through a run of tasks of its own, and
+  // then helps with the others' runs.
+  template <class Body>
+  void RunNeighbours(int64_t count, const Body& body) {
+    RunInRuns(count, std::cref(body));
+  }
+
   // Hands the record to the pool's observer, if there is one.
   void Report();
 
@@ -50,6 +57,7 @@ class Team {
 
   Team(const ThreadPool& pool, int size);
   void RunRound(int64_t count, const Task& task);
+  void RunInRuns(int64_t count, const Task& task);
 
   const ThreadPool& pool_;
   int size_;

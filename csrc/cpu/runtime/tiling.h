@@ -59,15 +59,16 @@ template <bool kWrite>
 void FetchAhead(const void* first, int64_t bytes) {
   for (int64_t i = 0; i < bytes; i += kCacheLine)
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(first) + i), kWrite, 2);
+  asm volatile("");  // GCC deletes every call of a function that does nothing but prefetch.
 }
 
-// The same for rows of `width` elements of an operand, from element `start`. They may lie past its end.
+// The same for rows of `width` elements of an array, from element `start`. They may lie past its end.
 template <bool kWrite>
-void FetchRowsAhead(const Operand& operand, int64_t start, int rows, int64_t width, int64_t stride) {
+void FetchRowsAhead(const void* array, Dtype dtype, int64_t start, int rows, int64_t width, int64_t stride) {
   if (width == stride) width *= rows, rows = 1;
-  const int size = SizeOf(operand.dtype);
+  const int size = SizeOf(dtype);
   for (int row = 0; row < rows; ++row) {
-    const uintptr_t first = reinterpret_cast<uintptr_t>(operand.data) + (start + row * stride) * size;
+    const uintptr_t first = reinterpret_cast<uintptr_t>(array) + (start + row * stride) * size;
     FetchAhead<kWrite>(reinterpret_cast<const void*>(first - first % kCacheLine), first % kCacheLine + width * size);
   }
 }

@@ -46,7 +46,7 @@ class ForwardTiles {
       }
       const int64_t begin = run * p_.geometry.output_pixels, pixels = p_.run_pixels();
       const int rows = TileRows(pixels, MostRows(), team.size());
-      team.Run(CeilDiv<int64_t>(pixels, rows), [&](int64_t tile, int worker) {
+      team.RunNeighbours(CeilDiv<int64_t>(pixels, rows), [&](int64_t tile, int worker) {
         if (!gave_up_) RunTile(begin + tile * rows, begin + std::min((tile + 1) * rows, pixels), workers_[worker]);
       });
     }

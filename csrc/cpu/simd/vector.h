@@ -126,10 +126,21 @@ JD_INLINE V Max(V a, V b) {
   return a > b ? a : b;
 }
 
+// GCC would compare and then blend.
+#ifdef __AVX512F__
+JD_INLINE Vector<float> Min(Vector<float> a, Vector<float> b) { return _mm512_min_ps(a, b); }
+JD_INLINE Vector<float> Max(Vector<float> a, Vector<float> b) { return _mm512_max_ps(a, b); }
+#elif JD_VECTOR_BYTES == 32
+JD_INLINE Vector<float> Min(Vector<float> a, Vector<float> b) { return _mm256_min_ps(a, b); }
+JD_INLINE Vector<float> Max(Vector<float> a, Vector<float> b) { return _mm256_max_ps(a, b); }
+#endif
+
 // For values that fit an int.
 JD_INLINE Vector<float> Floor(Vector<float> value) {
 #if JD_VECTOR_BYTES == 32
   return _mm256_floor_ps(value);
+#elif defined(__AVX512F__)
+  return _mm512_floor_ps(value);
 #else
   constexpr int N = kLanes<float>;
   const auto truncated = Convert<int, N>(value);

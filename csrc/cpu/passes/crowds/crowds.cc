@@ -157,13 +157,19 @@ class CrowdPass {
     const cpu::Corners<float> corners = worker.points.corners;
     const int features = p_.sizes.features, width = p_.group_width(), points = locator_.channels().taps;
     const int64_t first_key = FirstKey(block.image), first_cotangent = p_.y.Start(block.image);
+    // Where there is a crowd, one sample after another has the same corners.
+    struct {
+      int64_t key = -1;
+      double* sums = nullptr;
+    } last[1 << kMaxRank];
     for (int row = 0, s = 0, rows_read = 0; row < block.count; ++row) {
       for (int group = 0; group < p_.groups; ++group) {
         for (int point = 0; point < points; ++point, ++s) {
-          for (Index at = s; at < corners.stride << g_.rank; at += corners.stride) {
-            double* sums = corners.pixel[at] == kOutside
-                               ? nullptr
-                               : sums_of(first_key + int64_t{corners.pixel[at]} * p_.groups + group);
+          for (Index j = 0, at = s; j < 1 << g_.rank; ++j, at += corners.stride) {
+            if (corners.pixel[at] == kOutside) continue;
+            const int64_t key = first_key + int64_t{corners.pixel[at]} * p_.groups + group;
+            if (key != last[j].key) last[j] = {key, sums_of(key)};
+            double* const sums = last[j].sums;
             if (!sums) continue;
             if (std::exchange(rows_read, row + 1) <= row)
               wide_.sampling.read(p_.y.dtype, p_.y.At(first_cotangent + Index{block.first + row} * features), features,

@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "cpu/passes/planes/cell_locator.h"
+#include "cpu/passes/planes/frontier.h"
 #include "cpu/passes/planes/part_product.h"
 #include "cpu/samples/folded_batch.h"
 #include "cpu/samples/terms.h"
@@ -71,6 +72,7 @@ class Backward {
         units_(p_.images * parts_),
         in_rounds_(!p_.kernel && Efficiency(units_, threads) < 0.75 && (units_ < threads || !planes_.copied())),
         locator_(p_, routines_, planes_, part_groups_, arena),
+        frontier_(p_.geometry, 2 * part_channels_ * sizeof(float)),
         product_(MakeProduct(p_.sizes, routines_, true, part_channels_)),
         stretch_pixels_(RoundUp<int64_t>(CeilDiv(p_.geometry.output_pixels, kMostStretches), locator_.block_pixels())),
         stretches_(CeilDiv<int64_t>(p_.geometry.output_pixels, stretch_pixels_)),
@@ -179,13 +181,27 @@ class Backward {
           worker.product ? worker.product->ColumnCotangent(unit.image, first, rows) : Rows<float>{};
       ForEachBlock(unit, {first, rows}, ReadsX(), worker, [&](const Block& block, const CellBlock& cells) {
         const float* cotangent = columns.data ? columns[block.row] : GatherCotangent(unit, block, worker);
-        if (!ReadsX()) CheckCotangent(cotangent, block);
-        if (p_.dx) locator_.loops().scatter(cells, cotangent, unit.dx, nullptr);
-        if (ReadsX()) Differentiate(unit, block, cells, cotangent, dkernel ? columns[block.row] : nullptr, worker);
+        if (p_.dx) FetchFrontier<true>(block, unit.dx);
+        if (ReadsX()) {
+          FetchFrontier<false>(block, unit.x);
+          Differentiate(unit, block, cells, cotangent, dkernel ? columns[block.row] : nullptr, unit.dx, worker);
+        } else {
+          CheckCotangent(cotangent, block);
+          locator_.loops().scatter(cells, cotangent, unit.dx, nullptr);
+        }
       });
       if (dkernel && !gave_up_) worker.product->AddTile(rows, first + rows == pixels);
     }
     if (p_.dx) planes_.CopyOut(routines_.sampling, unit.dx, p_.dx, unit.image, unit.groups, all);
+  }
+
+  template <bool kWrite>
+  void FetchFrontier(const Block& block, const float* planes) const {
+    const int pieces = planes_.copied() ? part_groups_ : 1;
+    for (int i = 0; i < pieces; ++i) {
+      frontier_.Fetch<kWrite>(block, planes + i * planes_.group_stride(), Dtype::kFloat32, part_channels_ / pieces,
+                              planes_.pixel_stride());
+    }
   }
 
   void RunRounds(Team& team) {
@@ -229,7 +245,8 @@ class Backward {
       const Extent own = locator_.loops().extent(cells);
       reached = {std::min(reached.first, own.first), std::max(reached.end, own.end)};
       const float* cotangent = GatherCotangent(unit, block, worker);
-      ReadsX() ? Differentiate(unit, block, cells, cotangent, nullptr, worker) : CheckCotangent(cotangent, block);
+      ReadsX() ? Differentiate(unit, block, cells, cotangent, nullptr, nullptr, worker)
+               : CheckCotangent(cotangent, block);
     });
     return reached;
   }
@@ -276,7 +293,8 @@ class Backward {
   const float* GatherCotangent(const Unit& unit, const Block& block, const Worker& worker) const {
     const int64_t start =
         p_.y.Start(unit.image) + Index{block.first} * p_.channels + unit.groups.first * p_.group_width();
-    FetchRowsAhead<false>(p_.y, start + Index{block.count} * p_.channels, block.count, part_channels_, p_.channels);
+    FetchRowsAhead<false>(p_.y.data, p_.y.dtype, start + Index{block.count} * p_.channels, block.count, part_channels_,
+                          p_.channels);
     if (!worker.widened) return static_cast<const float*>(p_.y.At(start));
     routines_.sampling.read_rows(p_.y.dtype, p_.y.At(start), p_.channels, block.count, part_channels_,
                                  {worker.widened, part_channels_});
@@ -289,8 +307,9 @@ class Backward {
   }
 
   void Differentiate(const Unit& unit, const Block& block, const CellBlock& cells, const float* cotangent,
-                     float* columns, const Worker& worker) {
-    if (!locator_.loops().differentiate(cells, unit.x, cotangent, columns, worker.dots, worker.doffset, worker.dmask))
+                     float* columns, float* dx, const Worker& worker) {
+    if (!locator_.loops().differentiate(cells, unit.x, cotangent, columns, dx, worker.dots, worker.doffset,
+                                        worker.dmask))
       gave_up_ = true;
     if (p_.doffset) locator_.Write(worker.doffset, block, unit.groups.first, p_.sizes.rank, p_.doffset);
     if (p_.dmask) locator_.Write(worker.dmask, block, unit.groups.first, 1, p_.dmask);
@@ -303,6 +322,7 @@ class Backward {
   const int64_t units_;
   const bool in_rounds_;
   const CellLocator locator_;
+  const Frontier frontier_;
   const std::unique_ptr<Product<float>> product_;
   const int64_t stretch_pixels_, stretches_;
   Extent* const extents_;  // [unit][stretch]

@@ -83,7 +83,7 @@ class CellLocator {
     const Index width = Index{points_} * per_sample, stride = Index{p_.samples_per_pixel()} * per_sample;
     const int64_t start = to.Start(block.image) + block.first * stride + group * g_.taps * per_sample;
     routines_.sampling.write_rows({values, width}, block.count, width, to.dtype, to.At(start), stride);
-    FetchRowsAhead<true>(to, start + block.count * stride, block.count, width, stride);
+    FetchRowsAhead<true>(to.data, to.dtype, start + block.count * stride, block.count, width, stride);
   }
 
  private:
@@ -95,7 +95,8 @@ class CellLocator {
     const float* values = scratch;
     blocks_.ForEachStretch(block, operand, all, [&](const Stretch& stretch) {
       const int64_t start = stretch.start + group * g_.taps * per_sample;
-      if (stretch.stride) FetchRowsAhead<false>(operand, start + stretch.count * all, stretch.count, width, all);
+      if (stretch.stride)
+        FetchRowsAhead<false>(operand.data, operand.dtype, start + stretch.count * all, stretch.count, width, all);
       if (operand.dtype == Dtype::kFloat32 && stretch.count == block.count && stretch.stride == width &&
           start + padded <= operand.size()) {
         values = static_cast<const float*>(operand.At(start));

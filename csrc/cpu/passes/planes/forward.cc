@@ -4,6 +4,7 @@
 // It reads the planes where they lie. Copies that several cores share were slower, since half of each copy is then in
 // another core's cache.
 #include "cpu/passes/planes/cell_locator.h"
+#include "cpu/passes/planes/frontier.h"
 #include "cpu/samples/forward_tiles.h"
 
 namespace jax_deform::cpu {
@@ -18,7 +19,8 @@ class Sampler {
   Sampler(const Problem& problem, const Routines<float>& routines, Arena& arena)
       : p_(problem),
         part_groups_(PartGroups(p_, p_.groups)),
-        locator_(p_, routines, Planes(p_, false), part_groups_, arena) {}
+        locator_(p_, routines, Planes(p_, false), part_groups_, arena),
+        frontier_(p_.geometry, p_.channels * SizeOf(p_.x.dtype)) {}
 
   int block_pixels() const { return locator_.block_pixels(); }
   Scratch Take(Arena& arena) const { return locator_.Take(arena); }
@@ -30,6 +32,8 @@ class Sampler {
     for (int group = 0; group < p_.groups; group += part_groups_) {
       const int channel = group * p_.group_width();
       locator_.blocks().ForEach(begin, begin + span.count, [&](const Block& block) {
+        frontier_.Fetch<false>(block, p_.x.At(image + channel), p_.x.dtype, part_groups_ * p_.group_width(),
+                               p_.channels);
         const auto cells = locator_.Find(block, group, false, scratch);
         if (!cells) return void(finite = false);
         locator_.loops().sample(*cells, p_.x.dtype, p_.x.At(image + channel), out.tap_stride ? 1 : p_.geometry.taps,
@@ -43,6 +47,7 @@ class Sampler {
   const Problem& p_;
   const int part_groups_;
   const CellLocator locator_;
+  const Frontier frontier_;
 };
 
 Results Takes(const Problem& problem, const InstructionSet&) { return SuitsLoops(problem) ? kY : 0; }

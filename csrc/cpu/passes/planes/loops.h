@@ -61,10 +61,10 @@ struct PlaneLoops {
   // The next two need a plane of one channel to be contiguous.
   //
   // Gives each sample's gradients, laid out like offset and mask. Unless `columns` is null, stores the samples there,
-  // which may be over their cotangent. `dots` is scratch for DotsPerSample values a sample. Returns false if a pixel
-  // or a cotangent was not finite.
-  bool (*differentiate)(const CellBlock& block, const float* plane, const float* cotangent, float* columns, float* dots,
-                        float* doffset, float* dmask);
+  // which may be over their cotangent. Unless `dplane` is null, does to it what `scatter` would. `dots` is scratch for
+  // DotsPerSample values a sample. Returns false if a pixel or a cotangent was not finite.
+  bool (*differentiate)(const CellBlock& block, const float* plane, const float* cotangent, float* columns,
+                        float* dplane, float* dots, float* doffset, float* dmask);
   // Adds the cotangent to the plane, in the order (sample, corner). With a `band`, it touches no element outside it.
   void (*scatter)(const CellBlock& block, const float* cotangent, float* plane, const Extent* band);
 };

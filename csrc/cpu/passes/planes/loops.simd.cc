@@ -45,6 +45,11 @@ struct Cell {
   }
 };
 
+template <class Piece>
+JD_INLINE void AddToCorner(typename Piece::Values weight, typename Piece::Values gradient, float* corner) {
+  Piece::Write(corner, Fma(weight, gradient, Piece::Read(corner)));
+}
+
 // One channel cannot fill a vector, so these vectors run across samples. A row of a cell is two adjacent elements.
 template <int kRank>
 void SampleOneChannel(const CellBlock block, const float* plane, int summed, float* columns) {
@@ -111,7 +116,7 @@ void DotsOfOneChannel(const CellBlock block, const float* plane, const float* co
 
 template <int kRank, int kWidth, bool kColumns>
 __attribute__((noinline)) void DotsOfCells(const CellBlock block, const float* plane, const float* cotangent,
-                                           float* columns, float* dots) {
+                                           float* columns, float* dplane, float* dots) {
   using Sample = Cell<kRank, kWidth>;
   using Piece = typename Sample::Piece;
   for (Index s = 0; s < block.count; ++s) {
@@ -126,6 +131,12 @@ __attribute__((noinline)) void DotsOfCells(const CellBlock block, const float* p
       for (int j = 0; j < Sample::kCorners; ++j)
         sums[j] = c ? Fma(gradient, corners[j], sums[j]) : gradient * corners[j];
       if constexpr (kColumns) Piece::Write(columns + column + c, cell.Blend(corners));
+      if (!dplane) continue;
+      JD_UNROLL
+      for (int j = 0; j < Sample::kCorners; ++j) {
+        float* const corner = dplane + (cell.rows[j / 2] - plane) + j % 2 * block.pixel_stride + c;
+        AddToCorner<Piece>(cell.weights[j], gradient, corner);
+      }
     }
     JD_UNROLL
     for (int j = 0; j < Sample::kCorners; j += 4)
@@ -172,8 +183,7 @@ __attribute__((noinline)) void ScatterCells(const CellBlock block, const float* 
     for (int c = 0; c < kWidth; c += Piece::kWidth) {
       const auto values = Piece::Read(gradient + c);
       JD_UNROLL
-      for (int j = 0; j < 2 * kRows; ++j)
-        Piece::Write(corners[j] + c, Fma(weights[j], values, Piece::Read(corners[j] + c)));
+      for (int j = 0; j < 2 * kRows; ++j) AddToCorner<Piece>(weights[j], values, corners[j] + c);
     }
   }
 }
@@ -220,15 +230,16 @@ void Sample(const CellBlock& block, Dtype dtype, const void* plane, int summed, 
   });
 }
 
-bool Differentiate(const CellBlock& block, const float* plane, const float* cotangent, float* columns, float* dots,
-                   float* doffset, float* dmask) {
+bool Differentiate(const CellBlock& block, const float* plane, const float* cotangent, float* columns, float* dplane,
+                   float* dots, float* doffset, float* dmask) {
   Specialise(block, [&](auto rank, auto width) {
     if constexpr (width == 1) {
+      if (dplane) ScatterCells<rank, 1, false>(block, cotangent, dplane, {});
       DotsOfOneChannel<rank>(block, plane, cotangent, dots);
       if (columns) SampleOneChannel<rank>(block, plane, 1, columns);
     } else {
       (columns ? DotsOfCells<rank, width, true> : DotsOfCells<rank, width, false>)(block, plane, cotangent, columns,
-                                                                                   dots);
+                                                                                   dplane, dots);
     }
   });
   (block.rank == 2 ? CellGradients<2> : CellGradients<3>)(block, dots, doffset, dmask);

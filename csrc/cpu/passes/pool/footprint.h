@@ -50,44 +50,48 @@ class Footprint {
   Line<T> slopes() const { return {index_, slope_, differentiated_ ? 0 : count_}; }
 
  private:
-  struct Sums {
-    double weight = 0, slope = 0;
+  // The sums of the last two pixels listed. Thousands of samples may add to one pixel, so they add in double.
+  struct Pair {
+    double low = 0, high = 0;
+
+    // Moves on by `fresh` pixels, 0 to 2, and adds a sample's terms. Factors of 0 and 1 stand in for branches.
+    void Add(int fresh, double to_low, double to_high) {
+      static constexpr double kStays[] = {1, 0, 0}, kShifts[] = {0, 1, 0};
+      low = low * kStays[fresh] + high * kShifts[fresh] + to_low, high = high * kStays[fresh] + to_high;
+    }
+    void Store(T* to) const { to[0] = static_cast<T>(low), to[1] = static_cast<T>(high); }
   };
 
   template <bool kSlopes>
-  double Visit(Steps steps) {
+  __attribute__((always_inline)) double Visit(Steps steps) {
     const double share_per_step = in_size_ ? (steps.size < 0 ? -1 : 1) / steps.steps_in_box : 0;
     if (steps.size < 0) steps = steps.Reversed();
     // Of a box far larger than the image, visit only the samples near the image.
     const double skipped = steps.count <= most_samples_ ? 0 : SamplesBeforeMargin(steps);
     const int samples =
         steps.count - skipped > 0 ? static_cast<int>(std::min<double>(steps.count - skipped, most_samples_)) : 0;
+    const int last = last_;  // A copy, which the stores cannot change.
+    const double lowest = -margin_, highest = last + margin_;
     int kept = 0, previous = -2, count = 0;
-    // Thousands of samples may add to one pixel, so they add in double. The last four entries are kept, in a ring.
-    Sums ring[4] = {};
+    Pair weights, slopes;
     for (int u = 0; u < samples; ++u) {
       const double position = steps.At(skipped + u);
-      if (!(position >= -margin_ && position <= last_ + margin_)) continue;
-      const double clamped = std::clamp<double>(position, 0, last_);
-      const int low = static_cast<int>(clamped);
-      const double fraction = clamped - low, motion = in_size_ ? (steps.first + skipped + u) * share_per_step : 1;
-      const double slope = position >= 0 && position < last_ ? motion : 0;
+      if (!(position >= lowest && position <= highest)) continue;
+      const double clamped = std::clamp<double>(position, 0, last);
       // Samples ascend, so this one shares two, one or none of the last pixels listed.
-      ring[count & 3] = ring[(count + 1) & 3] = {};
-      count += std::min(low - previous, 2);
-      Add<kSlopes>(count - 2, low, ring[(count - 2) & 3], 1 - fraction, -slope);
-      Add<kSlopes>(count - 1, std::min(low + 1, last_), ring[(count - 1) & 3], fraction, slope);
-      previous = low, ++kept;
+      const int low = static_cast<int>(clamped), fresh = std::min(low - previous, 2);
+      const double fraction = clamped - low;
+      count += fresh, previous = low, ++kept;
+      index_[count - 2] = low, index_[count - 1] = std::min(low + 1, last);
+      weights.Add(fresh, 1 - fraction, fraction), weights.Store(weight_ + count - 2);
+      if constexpr (kSlopes) {
+        const double motion = in_size_ ? (steps.first + skipped + u) * share_per_step : 1;
+        const double slope = position >= 0 && position < last ? motion : 0;
+        slopes.Add(fresh, -slope, slope), slopes.Store(slope_ + count - 2);
+      }
     }
     count_ = count;
     return std::max<double>(mean_of_kept_ ? kept : steps.count, 1);
-  }
-
-  template <bool kSlopes>
-  void Add(int entry, int pixel, Sums& sums, double weight, double slope) {
-    index_[entry] = pixel;
-    weight_[entry] = static_cast<T>(sums.weight += weight);
-    if constexpr (kSlopes) slope_[entry] = static_cast<T>(sums.slope += slope);
   }
 
   double SamplesBeforeMargin(const Steps& steps) const {

@@ -16,7 +16,7 @@ JD_INLINE void ForEachRunOfVectors(int channels, const Body& body) {
 }
 
 template <class T, class Storage>
-void SumStored(const Patch<T> patch, const Storage* image, T scale, T* sums) {
+JD_INLINE void SumStored(const Patch<T>& patch, const Storage* image, T scale, T* sums) {
   ForEachRunOfVectors<T>(patch.channels, [&](int c, auto vectors, auto n) JD_INLINE_LAMBDA {
     constexpr int kVectors = vectors;
     Vector<T, n> total[kVectors] = {};
@@ -51,24 +51,18 @@ void Sum(const Patch<T>& patch, Dtype dtype, const void* image, T scale, T* sums
 template <class T>
 void Spread(const Patch<T>& shared_patch, const T* sums, T scale, T* image) {
   const Patch<T> patch = shared_patch;  // A copy, which the stores cannot change.
-  ForEachRunOfVectors<T>(patch.channels, [&](int c, auto vectors, auto n) JD_INLINE_LAMBDA {
-    constexpr int kVectors = vectors;
-    Vector<T, n> terms[kVectors];
-    JD_UNROLL
-    for (int v = 0; v < kVectors; ++v) terms[v] = Load<n>(sums + c + v * n);
-    for (int i = 0; i < patch.rows.count; ++i) {
-      if (patch.rows.weight[i] == 0) continue;
-      T* row = image + patch.rows.index[i] * patch.row_stride + c;
-      const T row_weight = scale * patch.rows.weight[i];
-      for (int j = 0; j < patch.columns.count; ++j) {
-        if (patch.columns.weight[j] == 0) continue;
-        T* pixel = row + patch.columns.index[j] * patch.column_stride;
-        const auto weight = Broadcast<n>(row_weight * patch.columns.weight[j]);
-        JD_UNROLL
-        for (int v = 0; v < kVectors; ++v) Store(pixel + v * n, Fma(weight, terms[v], Load<n>(pixel + v * n)));
-      }
+  for (int i = 0; i < patch.rows.count; ++i) {
+    if (patch.rows.weight[i] == 0) continue;
+    T* row = image + patch.rows.index[i] * patch.row_stride;
+    for (int j = 0; j < patch.columns.count; ++j) {
+      if (patch.columns.weight[j] == 0) continue;
+      T* pixel = row + patch.columns.index[j] * patch.column_stride;
+      const T weight = scale * patch.rows.weight[i] * patch.columns.weight[j];
+      ForEachVector<kLanes<T>>(patch.channels, [&](int c, auto n) JD_INLINE_LAMBDA {
+        Store(pixel + c, Fma(Broadcast<n>(weight), Load<n>(sums + c), Load<n>(pixel + c)));
+      });
     }
-  });
+  }
 }
 
 template <class T>
