@@ -6,18 +6,21 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import max_dim
 from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import IntOrInts, Ints, flag, integer, per_axis, real_number
 from jax_deform._core.arrays import Batch, accumulation_dtype, check_divides, promoted
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Geometry
-from jax_deform._core.limits import MAX_COORDINATE, MAX_PIXELS, check_column, check_limit
+from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_COORDINATE, MAX_PIXELS, check_column, check_limit
 from jax_deform._core.regions import Pooling, PoolOperands
+from jax_deform._primitives import symbolic_limits
 from jax_deform._primitives.operations import pool
 
 _FARTHEST_CORNER = 2.0**60  # Outside any image, yet widths and their gradients stay finite.
 _FARTHEST_SAMPLE = 2.0**100
+_LONGEST_FLOAT32_AXIS = LARGEST_FLOAT32_INTEGER // 2  # Boxes start at half pixels, which float32 rounds past this.
 
 
 class _Regions(NamedTuple):
@@ -38,8 +41,12 @@ def _limited(values: Array, farthest: float, finite: Array) -> Array:
     return jnp.where(finite, lax.clamp(number(-farthest), values, number(farthest)), number(np.nan))
 
 
-def _corners(boxes: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
+def _corners(boxes: Array, dtype: jnp.dtype, height: int, width: int) -> tuple[Array, Array]:
     """(y1, x1) and (y2, x2); both NaN if the box is not finite."""
+    if dtype == jnp.float32:
+        limit = "unless the boxes are float64, the map's longer axis", max_dim(height, width), _LONGEST_FLOAT32_AXIS
+        check_limit(*limit)
+        boxes = symbolic_limits.limited(*limit, boxes)
     boxes = boxes.astype(dtype)
     finite = jnp.isfinite(boxes).all(-1, keepdims=True)
     boxes = _limited(boxes, _FARTHEST_CORNER, finite)
@@ -157,7 +164,8 @@ def deform_psroi_pool(
 
     dtype = accumulation_dtype(x, boxes, offset)
     scale = _scale("spatial_scale", spatial_scale, dtype)
-    low, high = (lax.round(corner, lax.RoundingMethod.AWAY_FROM_ZERO) for corner in _corners(boxes, dtype))
+    corners = _corners(boxes, dtype, height, width)
+    low, high = (lax.round(corner, lax.RoundingMethod.AWAY_FROM_ZERO) for corner in corners)
     start = low * scale - 0.5
     size = jnp.maximum((high + 1) * scale - 0.5 - start, dtype.type(0.1))
     placed = _Regions(start, size, jnp.full_like(start, samples))
@@ -284,7 +292,7 @@ def align_regions(
 
     dtype = accumulation_dtype(x, boxes, offset)
     scale = _scale("spatial_scale", spatial_scale, dtype)
-    low, high = _corners(boxes, dtype)
+    low, high = _corners(boxes, dtype, height, width)
     start, size = low * scale, (high - low) * scale
     start, size = (start - 0.5, size) if aligned else (start, jnp.maximum(size, dtype.type(1)))
     placed = _Regions(start, size, _enough_samples(size, bins) if pooling.adaptive else jnp.full_like(size, samples))

@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from functools import partial
 
 import jax
 import numpy as np
@@ -20,6 +21,7 @@ from support.transforms import (
 )
 
 import jax_deform
+from jax_deform import compat
 
 each_pooling = op.each("psroi_pool", "roi_align", "adaptive")
 USUAL = [0, 0, 3, 3]
@@ -229,3 +231,18 @@ def test_a_sample_on_a_pixel_has_the_right_hand_slope(ratio, implementation):
 )
 def test_default_options(case):
     assert_close(forward(case), case.by_loops())
+
+
+def test_an_axis_too_long_for_float32_boxes_is_refused_and_float64_boxes_are_exact():
+    x, start = np.zeros((1, 2**23 + 8, 1), np.float32), 2**23 + 3
+    x[0, -8:, 0], boxes = np.arange(8), np.int32([[start, 0, start + 1, 1]])
+    align = partial(jax_deform.deform_roi_align, output_size=1)
+    pool = partial(jax_deform.deform_psroi_pool, output_size=1, group_size=1)
+    types = jax.export.symbolic_args_specs((x, boxes), ("1, w, 1", "1, 4"))
+    exported = jax.export.export(jax.jit(partial(align, implementation="xla")))(*types).call
+    for function in (align, pool, exported, lambda x, boxes: compat.roi_align(x[None, None, ..., 0], [boxes], 1)):
+        with pytest.raises(ValueError) as refusal:
+            function(x, boxes)
+        assert "unless the boxes are float64" in str(refusal.value.__cause__ or refusal.value)
+    with jax.enable_x64():
+        assert align(x, boxes.astype(np.float64)).item() == 3
