@@ -130,7 +130,10 @@ def _pool(
 
 
 def _suits_boxes(call: Call, channels: int) -> bool:
-    """Whether the pass for channels first pays. Each thread copies 16 channels of a plane and of a box, or more."""
+    """Whether the pass for channels first pays.
+
+    Each of its threads holds at least 16 channels of a whole plane and of a box's bins, so neither may be large.
+    """
     pooling, pixels = call.pooling, call.geometry.input_pixels
     assert pooling is not None
     if not (pooling.channels_first and is_static(channels, pixels)):

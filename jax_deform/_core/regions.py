@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_deform._core.arguments import Ints
+from jax_deform._core.arguments import Ints, is_static
 from jax_deform._core.arrays import constant
 from jax_deform._core.geometry import Geometry
 
@@ -38,6 +38,11 @@ class Pooling:
 
     def attributes(self) -> dict[str, np.ndarray]:
         """As the native handlers read them."""
+        if not is_static(self.planes):
+            raise ValueError(
+                f"the native kernels need a static number of images to pool from, got {self.planes}: pass"
+                ' implementation="xla" to export with this symbolic size'
+            )
         fields = dataclasses.asdict(self) | {"margin_halves": 2 * self.margin}
         names = ("box_bins", "samples", "margin_halves", "mean_of_kept", "planes", "in_size", "channels_first")
         return {name: np.array(fields[name], np.int64).ravel() for name in names}

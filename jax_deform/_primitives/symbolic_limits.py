@@ -26,7 +26,7 @@ def checked(geometry: Geometry, array: Array) -> Array:
 
 
 def limited(what: str, size: int, limit: int, array: Array) -> Array:
-    """`checked` for one size. A static size is left to the caller. Floats cannot be differentiated through it."""
+    """`checked` for one size. A static size is left to the caller. `array` must have no derivative."""
     if is_static(size):
         return array
     value = jnp.array(size)

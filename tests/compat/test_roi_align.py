@@ -144,8 +144,17 @@ def test_export_with_any_number_of_images_and_boxes(ratio):
     assert_close(program.call(IMAGES[:2], BOXES), expected(IMAGES[:2], BOXES, COTANGENT, ratio)[0])
 
 
+@cpu_only("other back ends pool through `gather`, which has an error of its own")
+@pytest.mark.parametrize("shapes", [("n, _, _, _", "_, _"), ("_, _, _, _", "r, _"), ("_, _, h, w", "_, _")], ids=str)
+def test_the_native_kernels_refuse_a_symbolic_size_and_name_the_way_out(shapes):
+    with pytest.raises(ValueError, match='pass implementation="xla"'):
+        jax.export.export(jax.jit(lambda *arrays: compat.roi_align(*arrays, BINS)))(
+            *jax.export.symbolic_args_specs((IMAGES, BOXES), shapes)
+        )
+
+
 @cpu_only("it reads the memory that XLA plans for the CPU")
-def test_more_images_cost_only_their_copy_with_channels_last(implementation):
+def test_more_images_cost_at_most_their_copy_with_channels_last(implementation):
     def memory(count):
         types = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((count, 16, 8, 8), (512, 5)))
         pool = jax.jit(lambda *arrays: compat.roi_align(*arrays, 7, 1.0, 2, implementation=implementation))

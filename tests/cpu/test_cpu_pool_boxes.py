@@ -50,12 +50,12 @@ def test_which_pass_runs(shape, bins, name):
     ids=["several blocks", "long bins", "banked sums"],
 )
 def test_any_pool_gives_the_same_bits_and_the_right_values(shape, count, bins):
-    arguments, found = _case(shape, count, bins), []
-    run = quick_jit(_passes)
+    arguments, run = _case(shape, count, bins), quick_jit(_passes)
+    found = [jax.block_until_ready(run(*arguments))]  # On real threads.
     for threads in (1, 3, 64):
         with observed(threads):
             found.append(jax.block_until_ready(run(*arguments)))
-    assert_equal(found[1:], found[:2])
+    assert_equal(found[1:], found[:-1])
     assert_close(found[0], indexed_roi_align(*arguments))
 
 
