@@ -52,7 +52,7 @@ class BackwardPass {
     ForEachSum([&](LongSum<T>& sum, const Operand& gradient) { sum.Begin(gradient.data, team); });
 
     // Every owner of dx reads all the samples, so there are fewer when the kernel gradient keeps other threads busy.
-    dx_.Divide(p_.dkernel ? CeilDiv(team.size(), 2) : team.size());
+    dx_.Divide(p_.dkernel ? std::max(3 * team.size() / 4, 1) : team.size());
     if (product_) product_->Divide(team.size());
 
     for (int64_t run = 0; run < p_.images; run += p_.run_length) {
