@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-from layers.harness import normal
 from support.analytic import indexed_roi_align
 from support.checks import assert_close, assert_equal, cpu_only, quick_jit, temporary_bytes
 from support.cpu_passes import observed
@@ -24,7 +23,8 @@ def _case(shape, count, bins):
     rng, (images, channels, height, width) = np.random.default_rng(0), shape
     corners = np.round(4 * np.sort(rng.uniform(-0.1, 1.1, (count, 2, 2)), 1) * (width, height)) / 4
     boxes = np.column_stack([rng.integers(max(images - 1, 1), size=count), corners.reshape(count, 4)])
-    return normal(*shape), boxes.astype(np.float32), normal(count, channels, *bins)
+    pixels, cotangent = (rng.standard_normal(size, np.float32) for size in (shape, (count, channels, *bins)))
+    return pixels, boxes.astype(np.float32), cotangent
 
 
 @pytest.mark.parametrize(
