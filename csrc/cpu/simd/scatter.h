@@ -42,10 +42,10 @@ Index ListTouching(Corners<T> corners, Index count, Band band, int* list) {
   return listed;
 }
 
-// Any share of groups of any width. `dx` starts at the band. `list` is scratch, or null if most samples touch the band.
+// Any share of groups of any width. `dx` starts at the band.
 template <class T, int kRank>
 __attribute__((noinline)) void ScatterAny(Corners<T> corners, Index count, Channels channels, Share share, Band band,
-                                          Columns<const T> cotangent, Rows<T> dx, int* list) {
+                                          Columns<const T> cotangent, Rows<T> dx) {
   constexpr int kCorners = 1 << kRank;
   const Index width = channels.width(), begin = share.first_channel, end = share.end_channel;
   const auto add_sample = [&](Index s, Index pixel, Index tap, Index group) JD_INLINE_LAMBDA {
@@ -75,26 +75,51 @@ __attribute__((noinline)) void ScatterAny(Corners<T> corners, Index count, Chann
       if (number[j] < band.count) add(j, Constant<1>{});
     }
   };
-  if (list) {
-    const Index listed = ListTouching<T, kRank>(corners, count, band, list);
-    const auto for_each_listed = [&, points = channels.points()](const auto& body) JD_INLINE_LAMBDA {
-      for (Index i = 0; i < listed; ++i) {
-        const int point = list[i] % points, group = point / channels.taps * width;
-        if (group < end && group + width > begin) body(list[i], list[i] / points, point % channels.taps, group);
-      }
-    };
-    // Other cores wrote the cotangent, and no prefetcher can guess which of it is wanted.
-    for_each_listed([&](Index, Index pixel, Index tap, Index group) JD_INLINE_LAMBDA {
-      for (Index c = Max(group, begin); c < Min(group + width, end); c += 64 / sizeof(T))
-        __builtin_prefetch(ColumnAt(cotangent, pixel, tap, c));
-    });
-    for_each_listed(add_sample);
-    return;
-  }
   ForEachGroup<0>(count, channels, begin / width * width, end,
                   [&](Index first, Index taps, Index pixel, Index group) JD_INLINE_LAMBDA {
                     for (Index tap = 0; tap < taps; ++tap) add_sample(first + tap, pixel, tap, group);
                   });
+}
+
+// The same for a thin band. Most samples miss such a band, and most of the others have only some corners in it, which
+// no branch could predict. So the corners in the band are collected first, without branches. `list` is scratch.
+template <class T, int kRank>
+__attribute__((noinline)) void ScatterToThinBand(Corners<T> corners, Index count, Channels channels, Share share,
+                                                 Band band, Columns<const T> cotangent, Rows<T> dx, int* list) {
+  constexpr int kCorners = 1 << kRank, kSamplesAtOnce = 64;
+  struct Term {
+    const T* gradient;
+    unsigned pixel;
+    int channel, length;
+    T weight;
+  } terms[kSamplesAtOnce * kCorners];
+  const int width = channels.width(), points = channels.points();
+  const Index listed = ListTouching<T, kRank>(corners, count, band, list);
+  for (Index first = 0; first < listed; first += kSamplesAtOnce) {
+    Term* next = terms;
+    for (Index i = first; i < Min(first + kSamplesAtOnce, listed); ++i) {
+      const int s = list[i], point = s % points, group = point / channels.taps * width;
+      const int channel = Max(group, share.first_channel), length = Min(group + width, share.end_channel) - channel;
+      if (length <= 0) continue;
+      const T* gradient = ColumnAt(cotangent, s / points, point % channels.taps, channel);
+      // Other cores wrote the cotangent, and no prefetcher can guess which of it is wanted.
+      for (int c = 0; c < length; c += 64 / sizeof(T)) __builtin_prefetch(gradient + c);
+      JD_UNROLL
+      for (int j = 0; j < kCorners; ++j) {
+        const unsigned pixel = band.Number(corners.pixel[j * corners.stride + s]);
+        *next = {gradient, pixel, channel - share.first_channel, length, corners.weight[j * corners.stride + s]};
+        next += pixel < band.count;
+      }
+    }
+    for (const Term* at = terms; at < next; ++at) {
+      const Term term = *at;
+      T* const sums = dx.data + term.pixel * dx.stride + term.channel;
+      ForEachVector<kLanes<T>>(term.length, [&](Index c, auto n) JD_INLINE_LAMBDA {
+        const Piece<T, n> piece;
+        AddScaled(piece, term.weight, piece.Read(term.gradient + c), sums + c);
+      });
+    }
+  }
 }
 
 // Whole groups of a narrow width, whose corners all have an address.
@@ -147,9 +172,11 @@ void Scatter(int rank, Corners<T> corners, int pixels, Channels channels, Share 
     if (!Touches(rank, own, count, band)) continue;
     const Columns<const T> gradient{ColumnAt(cotangent, first, 0, 0), cotangent.pixel_stride, cotangent.tap_stride};
     WithRank(rank, [&](auto fixed_rank) {
-      WithWidth<T, fixed_rank>(whole_groups && !scratch.list ? width : 0, [&](auto fixed_width) {
+      if (scratch.list)
+        return ScatterToThinBand<T, fixed_rank>(own, count, channels, share, band, gradient, dx, scratch.list);
+      WithWidth<T, fixed_rank>(whole_groups ? width : 0, [&](auto fixed_width) {
         if constexpr (fixed_width == 0) {
-          ScatterAny<T, fixed_rank>(own, count, channels, share, band, gradient, dx, scratch.list);
+          ScatterAny<T, fixed_rank>(own, count, channels, share, band, gradient, dx);
         } else {
           ScatterNarrow<T, fixed_rank, fixed_width>(StencilsOf(rank, own, count, width, band, dx, scratch), channels,
                                                     share, gradient);
