@@ -21,6 +21,7 @@ class BinPass {
         scratch_(ForEachThread(threads, [&] { return Scratch<T>(p, arena); })) {}
 
   void Run(Team& team) {
+    sweeps_ = BoxesSpanPlanes() ? p_.bins_per_box() : 1;
     if (p_.y || p_.doffset || p_.dmask) VisitBins(team);
     if (p_.dx) SpreadBins(team), crowded_.Mend(scratch_, team);
   }
@@ -31,6 +32,12 @@ class BinPass {
                                                    (int64_t{p_.planes} * p_.shape[0] * p_.shape[1])));
   }
 
+  bool BoxesSpanPlanes() const {
+    if (p_.images == 0 || p_.bins < int64_t{p_.box_bins[0]} * p_.box_bins[1]) return false;
+    const Starts starts(p_, 0);
+    return Bin(p_, starts, 0).plane() != Bin(p_, starts, p_.bins_per_box() - 1).plane();
+  }
+
   Patch<T> PatchOf(Line<T> rows, Line<T> columns) const { return {rows, columns, row_stride_, p_.channels, width_}; }
 
   // One group's weighted sums of the pixels from `start` in x.
@@ -39,11 +46,11 @@ class BinPass {
   }
 
   void VisitBins(Team& team) {
-    const int64_t chunk = std::max(1, 2048 / p_.channels), chunks = CeilDiv<int64_t>(p_.bins, chunk);
-    team.Run(p_.images * chunks, [&](int64_t task, int worker) {
-      const int64_t image = task / chunks, first = task % chunks * chunk;
+    const int64_t chunk = std::max(1, 2048 / p_.channels) * sweeps_, chunks = CeilDiv<int64_t>(p_.bins, chunk);
+    team.Run(p_.images * sweeps_ * chunks, [&](int64_t task, int worker) {
+      const int64_t image = task / chunks / sweeps_, sweep = task / chunks % sweeps_, first = task % chunks * chunk;
       const Starts starts(p_, image);
-      for (int64_t number = first; number < std::min<int64_t>(first + chunk, p_.bins); ++number) {
+      for (int64_t number = first + sweep; number < std::min<int64_t>(first + chunk, p_.bins); number += sweeps_) {
         const Bin bin(p_, starts, number);
         const int64_t plane = starts.x + Index{bin.plane()} * p_.shape[0] * row_stride_;
         (this->*(p_.y ? &BinPass::Average : &BinPass::Differentiate))(starts, number, bin, plane, scratch_[worker]);
@@ -88,7 +95,7 @@ class BinPass {
     }
   }
 
-  // A task owns a band of rows and takes the bins in order, so no sum depends on how the rows are shared out.
+  // A task owns a band of rows and takes the bins in one order, so no sum depends on how the rows are shared out.
   void SpreadBins(Team& team) {
     long_dx_.Begin(p_.dx.data, team);
     if (p_.images == 0) return Clear(team, p_.dx);
@@ -100,11 +107,13 @@ class BinPass {
       std::fill_n(static_cast<T*>(p_.dx.At(start + begin * row_stride_)), (end - begin) * row_stride_, T{0});
       for (int64_t image = first_image; image < first_image + p_.images_per_example; ++image) {
         const Starts starts(p_, image);
-        for (int number = 0; number < p_.bins; ++number) {
-          const Bin bin(p_, starts, number);
-          const int64_t top = int64_t{bin.plane()} * p_.shape[0];
-          if (top >= end || top + p_.shape[0] <= begin) continue;
-          SpreadBin(starts, number, bin, start + top * row_stride_, begin - top, end - top, scratch_[worker]);
+        for (int64_t sweep = 0; sweep < sweeps_; ++sweep) {
+          for (int64_t number = sweep; number < p_.bins; number += sweeps_) {
+            const Bin bin(p_, starts, number);
+            const int64_t top = int64_t{bin.plane()} * p_.shape[0];
+            if (top >= end || top + p_.shape[0] <= begin) continue;
+            SpreadBin(starts, number, bin, start + top * row_stride_, begin - top, end - top, scratch_[worker]);
+          }
         }
       }
     });
@@ -112,7 +121,7 @@ class BinPass {
   }
 
   // Over the rows [begin, end) of its plane.
-  void SpreadBin(const Starts& starts, int number, const Bin& bin, int64_t plane, int64_t begin, int64_t end,
+  void SpreadBin(const Starts& starts, int64_t number, const Bin& bin, int64_t plane, int64_t begin, int64_t end,
                  Scratch<T>& s) const {
     const bool whole_plane = begin <= 0 && end >= p_.shape[0];
     bool read = false;
@@ -148,6 +157,9 @@ class BinPass {
   LongSum<T> long_dx_;
   CrowdedBins<T> crowded_;
   std::vector<Scratch<T>> scratch_;
+  // The bins are taken in this many sweeps. In PS-RoI pooling, each place in a box has a plane of its own. A sweep then
+  // takes one place in all the boxes, which keeps that plane in the cache.
+  int64_t sweeps_ = 1;
 };
 
 }  // namespace jax_deform::cpu::pool
