@@ -88,6 +88,7 @@ _DIVISIBLE = {
     "wrapped": op.warp((1,), (150, 160), 20, boundary="wrap"),
     "crowded": op.resample((2,), (30, 40), 2, queries=30_000, boundary="edge"),
     "pool": op.roi_align((1,), (40, 30), 8, queries=3000),
+    "psroi_pool": op.psroi_pool((2,), (12, 11), 32, queries=150),
 }
 _DIVISIBLE["crowded"].arrays["positions"][:, ::2] = -5
 
@@ -103,6 +104,10 @@ def test_any_pool_runs_in_any_workspace_with_the_same_bits(case, monkeypatch):
             with observed(threads):
                 found.add(tuple(np.asarray(a).tobytes() for a in jax.tree.leaves(compiled(case.arrays, cotangent))))
     assert len(found) == 1
+
+
+def test_position_sensitive_bins_are_right_when_a_sweep_has_several_tasks():
+    check(_DIVISIBLE["psroi_pool"])
 
 
 @pytest.mark.parametrize(("size", "channels", "groups"), [((25, 42), 512, 1), ((128, 128), 64, 1), ((64, 64), 128, 16)])
