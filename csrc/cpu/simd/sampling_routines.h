@@ -94,7 +94,7 @@ template <class T>
 struct ScatterScratch {
   Rows<uintptr_t> address;  // [corner], for at least one pixel's points
   T* sink;
-  int* list;  // With room for as many points, it picks out those in the share first. That pays for a thin band.
+  int* list;  // Null unless the share is a thin band of pixels. It has room for as many points as `address`.
 };
 
 template <class T>

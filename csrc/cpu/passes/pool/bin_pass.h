@@ -157,8 +157,8 @@ class BinPass {
   LongSum<T> long_dx_;
   CrowdedBins<T> crowded_;
   std::vector<Scratch<T>> scratch_;
-  // The bins are taken in this many sweeps. In PS-RoI pooling, each place in a box has a plane of its own. A sweep then
-  // takes one place in all the boxes, which keeps that plane in the cache.
+  // The bins are taken in this many sweeps. In PS-RoI pooling, bin (i, j) of every box reads the same plane. A sweep
+  // then takes that bin of all the boxes, which keeps the plane in the cache.
   int64_t sweeps_ = 1;
 };
 
