@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 from jax import lax
+from jax2onnx.converter.ir_constants import ConstantFolder
 
 from support.onnx_export import Exported, normal
 
@@ -42,6 +43,15 @@ def pooled_plus_height(module, name, x):
     """The function is looked up late, because jax2onnx replaces it only while it traces."""
     pooled = getattr(module, name)(x, window_shape=(2, 2), strides=(2, 2), padding="SAME")
     return pooled + jnp.array(x.shape[1], np.float32)
+
+
+def after_freed_constants():
+    """A model meets a freed address only by chance, so this asks jax2onnx's record of constants directly."""
+    folder = ConstantFolder()
+    for _ in range(100):
+        folder.register_const(object(), np.ones(1))
+        assert folder.try_evaluate(object()) is None
+    return lambda x: x[:, np.array([2, 0])], [IMAGE], ()
 
 
 HALF = IMAGE.astype(np.float16)
@@ -88,6 +98,7 @@ CASES = {
         [normal(2, 3, 4)],
         ["b"],
     ),
+    "stale_constants/freed": after_freed_constants,
     "round_halves/away": lambda: (lax.round, [np.float32([-2.5, -0.5, 0.4, 0.5, 1.5, 2.5])], ()),
     "clamp/dynamic": lambda: (lambda x: lax.clamp(-1.0, x, 0.5), [IMAGE], ["b"]),
     "platform_branch/default": lambda: (

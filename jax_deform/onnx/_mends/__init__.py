@@ -3,4 +3,4 @@
 They apply to every model that the process exports. Each has a test that fails once jax2onnx no longer needs it.
 """
 
-from jax_deform.onnx._mends import arithmetic, platforms, precision, shapes, windows  # noqa: F401
+from jax_deform.onnx._mends import arithmetic, constants, platforms, precision, shapes, windows  # noqa: F401
