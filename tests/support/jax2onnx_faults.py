@@ -4,6 +4,7 @@ As a program, it prints the names of the cases that jax2onnx alone gets right.
 """
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -45,12 +46,22 @@ def pooled_plus_height(module, name, x):
     return pooled + jnp.array(x.shape[1], np.float32)
 
 
-def after_freed_constants():
+def register_constant(folder):
+    folder.register_const(SimpleNamespace(), np.ones(1))
+
+
+def evaluate_literal(folder):
+    program = SimpleNamespace(eqns=[], literal=SimpleNamespace(val=np.ones(1)))
+    folder.install_producers(program)
+    folder.try_evaluate(program.literal)
+
+
+def after_freed_constants(record_and_free):
     """A model meets a freed address only by chance, so this asks jax2onnx's record of constants directly."""
     folder = ConstantFolder()
     for _ in range(100):
-        folder.register_const(object(), np.ones(1))
-        assert folder.try_evaluate(object()) is None
+        record_and_free(folder)
+        assert all(folder.try_evaluate(variable) is None for variable in (SimpleNamespace(), SimpleNamespace()))
     return lambda x: x[:, np.array([2, 0])], [IMAGE], ()
 
 
@@ -98,7 +109,8 @@ CASES = {
         [normal(2, 3, 4)],
         ["b"],
     ),
-    "stale_constants/freed": after_freed_constants,
+    "stale_constants/registered": lambda: after_freed_constants(register_constant),
+    "stale_constants/literal": lambda: after_freed_constants(evaluate_literal),
     "round_halves/away": lambda: (lax.round, [np.float32([-2.5, -0.5, 0.4, 0.5, 1.5, 2.5])], ()),
     "clamp/dynamic": lambda: (lambda x: lax.clamp(-1.0, x, 0.5), [IMAGE], ["b"]),
     "platform_branch/default": lambda: (

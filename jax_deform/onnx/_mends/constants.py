@@ -10,7 +10,6 @@ from jax_deform.onnx._mends.registry import replaces
 
 @replaces(ConstantFolder, "register_const")
 @replaces(ConstantFolder, "install_producers")
-@replaces(ConstantFolder, "try_evaluate")
 def stale_constants(theirs: Callable[..., Any], folder: Any, variable_or_program: Any, *others: Any) -> Any:
     """jax2onnx knows a variable by its `id`, so a new variable at a freed one's address would get that one's value."""
     vars(folder).setdefault("jax_deform_kept_alive", []).append(variable_or_program)
