@@ -5,7 +5,7 @@ import pytest
 from jax.sharding import AxisType
 from support import operators as op
 from support.checks import both_passes, check, expectation
-from support.transforms import assert_no_data_moves, batch_specs, check_sharded, make_mesh
+from support.transforms import assert_no_data_moves, batch_specs, check_sharded, make_mesh, needs_four_devices
 
 from jax_deform._backends import xla
 
@@ -29,6 +29,7 @@ def test_slabs_of_images_give_the_whole_result(case):
     check(case, "xla")
 
 
+@needs_four_devices
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_the_loop_leaves_a_sharded_batch_where_it_is(axis_type):
     case = op.conv((8,), (6,))
