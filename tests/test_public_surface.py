@@ -43,8 +43,8 @@ FUNCTIONS = {
         "map_coordinates": f"input, coordinates, order, mode='constant', cval=0.0, *, {COMMON}",
         "dcnv3": f"input, offset, mask, {TORCH_DCN}, {COMMON}",
         "dcnv4": f"input, offset_mask, {TORCH_DCN}, {COMMON}",
-        "load_torch_state": "layer, state_dict, prefix='', *, plain=False",
-        "convert_torch_state": "layer, state_dict, prefix='', *, plain=False",
+        "load_torch_state": "layer, state_dict, prefix='', *, plain=False, predictor=None",
+        "convert_torch_state": "layer, state_dict, prefix='', *, plain=False, predictor=None",
     },
     "jax_deform.plot": {"sampling_points": "image, positions, ax=None", "offset_field": "offset, ax=None"},
 }

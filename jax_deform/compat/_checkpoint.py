@@ -58,22 +58,50 @@ class Checkpoint:
     def child(self, name: str) -> "Checkpoint":
         return Checkpoint(self._arrays, self.prefix + name)
 
+    @property
+    def name(self) -> str:
+        """The module's whole name in the state dict."""
+        return self.prefix.removesuffix(".")
+
+    @property
+    def own_name(self) -> str:
+        """The module's name within its parent."""
+        return self.name.rpartition(".")[2]
+
+    def module(self, name: str) -> "Checkpoint":
+        """Any module of the same state dict, by its whole name."""
+        return Checkpoint(self._arrays, name)
+
+    def parent(self) -> "Checkpoint":
+        return self.module(self.name.rpartition(".")[0])
+
+    def _keys(self) -> list[str]:
+        return [key.removeprefix(self.prefix) for key in map(str, self._arrays) if key.startswith(self.prefix)]
+
     def children(self) -> list[str]:
-        """The names of the modules directly inside this module that have a weight."""
-        keys = (key.removeprefix(self.prefix) for key in map(str, self._arrays) if key.startswith(self.prefix))
-        return [name for name, _, rest in (key.partition(".") for key in keys) if rest == "weight"]
+        """The names of the modules directly inside this module."""
+        return list(dict.fromkeys(key.partition(".")[0] for key in self._keys() if "." in key))
+
+    def weight_shapes(self) -> dict[str, Ints]:
+        """The shape of each weight in this module at any depth, by the whole name of the module that holds it."""
+        keys = (key for key in self._keys() if key.rpartition(".")[2] == "weight")
+        return {(self.prefix + key).rpartition(".")[0]: self.shape(key) for key in keys}
 
     def siblings(self, suffix: str) -> list["Checkpoint"]:
         """The module named as this module plus `suffix`, in a list that is empty if there is no prefix."""
-        return [Checkpoint(self._arrays, self.prefix.removesuffix(".") + suffix)] if self.prefix else []
+        return [self.module(self.name + suffix)] if self.prefix else []
+
+    def nearest(self, key: str, ending: str = "") -> list[str]:
+        """The whole keys that are most like `key`, of those that end in `ending`."""
+        keys = [whole for whole in map(str, self._arrays) if whole.endswith(ending)]
+        return difflib.get_close_matches(self.prefix + key, keys, cutoff=0.3)
 
     def shape(self, key: str, fix: str = "") -> Ints:
         """The shape under `key`. `fix` is the error's advice if the key is missing."""
         if key not in self:
-            nearest = difflib.get_close_matches(self.prefix + key, list(map(str, self._arrays)), cutoff=0.3)
             raise ValueError(
                 f"state_dict has no key {self.prefix + key!r}: check prefix{fix and ', or '}{fix}."
-                f" The nearest keys are {nearest}"
+                f" The nearest keys are {self.nearest(key)}"
             )
         return tuple(np.shape(self._arrays[self.prefix + key]))
 
@@ -111,8 +139,12 @@ def read_affine(
     if not use_bias:
         checkpoint.refuse(f"{stem}bias", f"build it with {bias_option}=True")
         return parameters
-    if_missing = bias_option and f"build the layer with {bias_option}=False"
-    return parameters | {"bias": checkpoint.read(f"{stem}bias", shape[-1:], if_missing, sized_by)}
+    if f"{stem}bias" not in checkpoint:
+        fix = f"build the layer with {bias_option}=False" if bias_option else f"add np.zeros({shape[-1]}) under it"
+        raise ValueError(
+            f"state_dict has no key {checkpoint.prefix + stem + 'bias'!r}: for a module without this bias, {fix}"
+        )
+    return parameters | {"bias": checkpoint.read(f"{stem}bias", shape[-1:], "", sized_by)}
 
 
 def input_width(checkpoint: Checkpoint, key: str, if_missing: str = "") -> int:

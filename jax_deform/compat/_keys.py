@@ -42,7 +42,7 @@ _SIZED_BY: dict[type, str] = {
 
 
 def read_parameters(
-    definition: Definition, checkpoint: Checkpoint, widths: tuple[int, int] | None, plain: bool
+    definition: Definition, checkpoint: Checkpoint, widths: tuple[int, int] | None, plain: bool, predictor: str | None
 ) -> Parameters | None:
     """A layer's parameters, nested by name, or None if it has no counterpart in PyTorch.
 
@@ -50,13 +50,13 @@ def read_parameters(
     """
     match definition:
         case deformable.DeformConv() | deformable.DepthDeformConv():
-            return (read_plain if plain else read_convolution)(definition, checkpoint, widths)
-        case _ if plain:
+            if plain:
+                return read_plain(definition, checkpoint, widths)
+            return read_convolution(definition, checkpoint, widths, predictor)
+        case _ if plain or predictor is not None:
             return None
         case dcn.DCNBlock() | attention.MultiScaleDeformAttention():
-            if not definition.project:
-                for key in ("value_proj.weight", "value_proj.bias", "output_proj.weight", "output_proj.bias"):
-                    checkpoint.refuse(key, "build it with project=True")
+            _check_projections(definition, checkpoint)
             if isinstance(definition, attention.MultiScaleDeformAttention):
                 _check_point_scales(definition, checkpoint)
             return _read_block(definition, checkpoint, definition.features)
@@ -71,6 +71,27 @@ def _stem(name: str) -> str:
 
 def _if_missing(name: str) -> str:
     return f"check the layer's {_SWITCHED_BY[name]}" if name in _SWITCHED_BY else ""
+
+
+def _check_projections(definition: dcn.DCNBlock | attention.MultiScaleDeformAttention, checkpoint: Checkpoint) -> None:
+    """A layer has both projections or neither. A module with one, such as BEVFormer's, fits neither as it is."""
+    is_v3 = isinstance(definition, dcn.DCNv3)
+    first, last = "input_proj" if is_v3 else "value_proj", "output_proj"
+    for present, absent in ((first, last), (last, first)):
+        if f"{present}.weight" not in checkpoint or absent in checkpoint.children():
+            continue
+        *_, rows, columns = (1, 1, *checkpoint.shape(f"{present}.weight")[::-1])
+        identity = f"{checkpoint.prefix + absent + '.weight'!r}: np.eye({rows}, {columns})"
+        if absent == first or not isinstance(definition, dcn.DCNv4) or definition.output_bias:
+            identity += f", {checkpoint.prefix + absent + '.bias'!r}: np.zeros({rows})"
+        rebuild = "" if definition.project else "build the layer with project=True, and "
+        raise ValueError(
+            f"state_dict has {checkpoint.prefix + present!r} but no {absent}, and a layer cannot have just one"
+            f" projection: {rebuild}load an identity as the other, by passing state_dict | {{{identity}}}"
+        )
+    if not definition.project:
+        for key in ("value_proj.weight", "value_proj.bias", "output_proj.weight", "output_proj.bias"):
+            checkpoint.refuse(key, "build it with project=True")
 
 
 def _pooled_width(definition: pooling.RegionPooling, checkpoint: Checkpoint) -> int:

@@ -26,16 +26,24 @@ def _framework(layer: Any, *allowed: str) -> str:
     )
 
 
-def _read(framework: str, layer: Any, state_dict: Mapping[str, Any], prefix: str, plain: bool) -> Parameters:
+def _read(
+    framework: str, layer: Any, state_dict: Mapping[str, Any], prefix: str, plain: bool, predictor: str | None
+) -> Parameters:
     """The layer's parameters, under Flax's names."""
+    plain = flag("plain", plain)
+    if predictor is not None and not isinstance(predictor, str):
+        raise TypeError(f"predictor must be a name such as 'block.offset_conv', or None, got {predictor!r}")
+    if plain and predictor is not None:
+        raise ValueError(f"plain=True would zero the predictor that predictor={predictor!r} names: leave plain out")
     widths = layer._input_widths() if framework == "nnx" else None
     checkpoint = Checkpoint(state_dict, prefix)
     checkpoint.check_unwrapped()
-    parameters = read_parameters(layer._definition(), checkpoint, widths, flag("plain", plain))
+    parameters = read_parameters(layer._definition(), checkpoint, widths, plain, predictor)
     if parameters is None:
         name = type(layer).__name__
-        if plain:
-            raise TypeError(f"layer must be a DeformConv1D, 2D or 3D or a DepthDeformConv2D for plain=True, got {name}")
+        if plain or predictor is not None:
+            option = "plain=True" if plain else f"predictor={predictor!r}"
+            raise TypeError(f"layer must be a DeformConv1D, 2D or 3D or a DepthDeformConv2D for {option}, got {name}")
         raise TypeError(f"layer must be one with a known PyTorch counterpart, got {name}, which has none")
     dtype = np.float32 if framework == "haiku" else layer.param_dtype
     return jax.tree.map(lambda array: array.astype(dtype), parameters)
@@ -75,7 +83,9 @@ def _placed_like(old: Any, value: jax.Array) -> jax.Array:
     return value
 
 
-def load_torch_state(layer: Any, state_dict: Mapping[str, Any], prefix: str = "", *, plain: bool = False) -> None:
+def load_torch_state(
+    layer: Any, state_dict: Mapping[str, Any], prefix: str = "", *, plain: bool = False, predictor: str | None = None
+) -> None:
     """Fills a layer of `jax_deform.nnx` with the weights of its PyTorch counterpart, in place.
 
     Weights are transposed from `(out, in, *k)` to `(*k, in, out)` and cast to `param_dtype`, and never rescaled.
@@ -88,6 +98,8 @@ def load_torch_state(layer: Any, state_dict: Mapping[str, Any], prefix: str = ""
         prefix: The module's name in `state_dict`, such as "layer2.0.conv2", with or without the last dot.
         plain: Whether the weights are a plain convolution's. The layer's predictor is then zeroed, so that the layer
             starts as that convolution.
+        predictor: The whole name in `state_dict`, such as "layer2.0.offset_conv", of the one convolution that predicts
+            a convolution layer's offsets and then its mask. None looks under the names of the known modules.
 
     Raises:
         ValueError: If the layer would not compute what the weights were trained for: a key is missing or has no place,
@@ -107,14 +119,14 @@ def load_torch_state(layer: Any, state_dict: Mapping[str, Any], prefix: str = ""
         >>> layer.bias[...].tolist()
         [1.0, 1.0, 1.0, 1.0]
     """
-    leaves = jax.tree.leaves_with_path(_read(_framework(layer, "nnx"), layer, state_dict, prefix, plain))
+    leaves = jax.tree.leaves_with_path(_read(_framework(layer, "nnx"), layer, state_dict, prefix, plain, predictor))
     updates = [(functools.reduce(getattr, [entry.key for entry in path], layer), value) for path, value in leaves]
     for variable, value in updates:
         variable.set_value(_placed_like(variable.get_value(), value))
 
 
 def convert_torch_state(
-    layer: Any, state_dict: Mapping[str, Any], prefix: str = "", *, plain: bool = False
+    layer: Any, state_dict: Mapping[str, Any], prefix: str = "", *, plain: bool = False, predictor: str | None = None
 ) -> Parameters:
     """`load_torch_state` for a layer of `jax_deform.linen` or `jax_deform.haiku`. Kernels become `(*k, in, out)`.
 
@@ -125,6 +137,8 @@ def convert_torch_state(
         prefix: The module's name in `state_dict`, such as "layer2.0.conv2", with or without the last dot.
         plain: Whether the weights are a plain convolution's. The layer's predictor is then zeroed, so that the layer
             starts as that convolution.
+        predictor: The whole name in `state_dict`, such as "layer2.0.offset_conv", of the one convolution that predicts
+            a convolution layer's offsets and then its mask. None looks under the names of the known modules.
 
     Returns:
         A Linen layer's parameters, for `layer.apply({"params": parameters}, ...)`. A Haiku layer's are float32, and
@@ -140,5 +154,5 @@ def convert_torch_state(
         (3, 3, 2, 4)
     """
     framework = _framework(layer, "linen", "haiku")
-    parameters = _read(framework, layer, state_dict, prefix, plain)
+    parameters = _read(framework, layer, state_dict, prefix, plain, predictor)
     return _for_haiku(layer, parameters) if framework == "haiku" else parameters

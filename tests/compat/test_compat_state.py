@@ -351,3 +351,31 @@ def test_nnx_checks_the_feature_groups():
     """To Linen, which infers its widths, these are the weights of a narrower input with a wider guide."""
     with pytest.raises(ValueError, match=r"must have shape .*feature_group_count"):
         load_torch_state(_nnx_layer(_CONV.but(feature_group_count=1)), _state_dict("mmcv modulated")[1], "net.conv.")
+
+
+@pytest.mark.parametrize(
+    ("module", "absent"),
+    [
+        *((module, absent) for module in ("attention", "bare DCNv4") for absent in ("value_proj", "output_proj")),
+        ("DCNv3", "input_proj"),
+    ],
+)
+def test_one_projection_alone_loads_with_the_identity_that_the_error_shows(module, absent):
+    layer, (parameters, state) = _MODULES[module][0], _state_dict(module)
+    state = {key: value for key, value in state.items() if absent not in key}
+    if module != "DCNv3":
+        _assert_refuses(layer.but(project=False), state, "with project=True, and load an identity")
+    error = _assert_refuses(layer, state, f"but no {absent}")
+    mended = eval(str(error).rpartition("by passing ")[2], {"np": np, "state_dict": state})
+    identity = {"kernel": np.eye(layer.options["features"], dtype=np.float32)}
+    parameters[absent] = jax.tree.map(np.zeros_like, parameters[absent]) | identity
+    _assert_loads(layer, mended, "net.conv.", parameters)
+
+
+def test_a_missing_bias_loads_as_the_zeros_that_the_error_shows():
+    parameters, state = _state_dict("attention")
+    del state["net.conv.value_proj.bias"]
+    error = _assert_refuses(_ATTENTION, state, "no key 'net.conv.value_proj.bias': for a module without")
+    state["net.conv.value_proj.bias"] = eval(re.search("add (.*) under it", str(error))[1])
+    parameters["value_proj"]["bias"][:] = 0
+    _assert_loads(_ATTENTION, state, "net.conv.", parameters)
