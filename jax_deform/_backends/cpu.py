@@ -1,7 +1,6 @@
 """The CPU back end: one fused handler for each pass. To the handlers, `gather` is a `conv` without a kernel."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_deform._backends import extensions
+from jax_deform._backends.cores import usable_cores
 from jax_deform._backends.custom_call import custom_call
 from jax_deform._backends.protocol import reads_x
 from jax_deform._core.arguments import Ints, is_static
@@ -28,8 +28,9 @@ except ModuleNotFoundError as error:
 
 makes_custom_calls = True
 problem: str | None = None
-# A workspace has room for this many threads. Any pool of threads runs in it, with the same bits.
-cores = os.cpu_count() or 1
+# A workspace has room for a thread on each usable core, or for this many threads if a benchmark simulates a machine.
+# Any pool of threads runs in any workspace, with the same bits.
+cores: int | None = None
 
 
 def _inputs(operands: Operands) -> dict[str, Array | None]:
@@ -186,7 +187,7 @@ def _run(
     sizes, options = call.geometry.attributes() | (call.pooling.attributes() if call.pooling else {}), _options(call)
     # The handlers fold a batch into one image only while that has few enough pixels, and folding may take more room.
     workspace = max(
-        extension.plan(sizes, options, buffers, cores)[0]
+        extension.plan(sizes, options, buffers, cores or usable_cores())[0]
         for most_images in (MAX_IMAGES, MAX_PIXELS // max(call.geometry.output_pixels, 1))
         for buffers in extensions.described(inputs | results, batch, call.shards, most_images)
     )

@@ -3,18 +3,16 @@
 The pool is sized once in each process, so this file also runs as a script.
 """
 
-import contextlib
 import hashlib
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jax
 import pytest
 from support import operators as op
 from support.checks import assert_close, assert_equal, cpu_only, forward, run
-from support.processes import run_script
+from support.processes import pool_threads, run_script
 
 
 def crowded_cases():
@@ -81,14 +79,6 @@ def own_digests():
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_any_thread_count_gives_the_same_bits(threads, own_digests):
     assert run_script(__file__, PJRT_NPROC=str(threads)) == {"threads": threads, "digests": own_digests}
-
-
-def pool_threads():
-    count = 0
-    for thread in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):  # Other threads come and go.
-            count += "XLAEigen" in (thread / "comm").read_text()
-    return count
 
 
 if __name__ == "__main__":

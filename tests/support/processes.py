@@ -1,5 +1,6 @@
 """Runs a test file as a script, for settings that a process reads only once."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -13,3 +14,12 @@ def run_script(path, **variables):
     child = subprocess.run([sys.executable, path], env=environment, capture_output=True, text=True, timeout=900)
     assert child.returncode == 0, child.stderr
     return json.loads(child.stdout)
+
+
+def pool_threads():
+    """How many threads XLA's pool has in this process, on Linux."""
+    count = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # Other threads come and go.
+            count += "XLAEigen" in (thread / "comm").read_text()
+    return count
