@@ -18,6 +18,7 @@ from jax import Array, lax
 from jax_deform._core.arguments import Ints, is_static
 from jax_deform._core.arrays import constant
 from jax_deform._core.geometry import Geometry
+from jax_deform._core.nans import nan_unless
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +131,7 @@ def as_points(
     # Clamping by hand, not with boundary="edge", lets a dropped sample lie outside, where it reads no pixel at all.
     clamped = jnp.where(inside, positions, jnp.where(positions < 0, number(0), last))
     finite = jnp.isfinite(bins.offset) & jnp.isfinite(bins.size)
-    positions = jnp.where(finite, jnp.where(kept, clamped, number(-2)), number(np.nan))
+    positions = nan_unless(finite, jnp.where(kept, clamped, number(-2)))
     weights = jnp.broadcast_to(weights, jnp.broadcast_shapes(weights.shape, positions.shape[:-1]))
     if pooling.planes == 1:
         return positions, weights

@@ -13,6 +13,7 @@ from jax_deform._core.arguments import IntOrInts, Ints, choice, integer, is_sequ
 from jax_deform._core.arrays import Batch, accumulation_dtype, promoted
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Geometry
+from jax_deform._core.nans import nan_unless
 from jax_deform._ops.sampling import check_has_points, sum_points
 
 AttentionMethod = Literal["linear", "discrete"]
@@ -49,7 +50,7 @@ def _positions(geometry: Geometry, locations: Array, method: AttentionMethod) ->
     finite, number = jnp.isfinite(locations), locations.dtype.type
     if method == "discrete":
         pixels = jnp.clip(jnp.trunc(lax.stop_gradient(locations) * sizes + 0.5), number(0), sizes - 1)
-        return jnp.where(finite, pixels, number(jnp.nan))
+        return nan_unless(finite, pixels)
     # Far outside, every location reads zeros; moving it nearer keeps a huge one from overflowing when it is scaled.
     return jnp.where(finite & (jnp.abs(locations) > 4), number(4), locations) * sizes - 0.5
 

@@ -12,21 +12,27 @@ from jax.typing import DTypeLike
 from jax_deform._backends.xla.corners import outside_weight
 from jax_deform._core.arguments import Ints
 from jax_deform._core.arrays import accumulation_dtype, reshape_examples, zero_unless
+from jax_deform._core.compilation import on_host
 from jax_deform._core.geometry import Geometry
 
 
-def checked_fill(value: Any, dtype: DTypeLike) -> Array | None:
-    """`fill_value` for a result of this dtype, or None if it is a static 0."""
+def checked_fill(value: Any, dtype: DTypeLike) -> Array | np.generic | None:
+    """`fill_value` as an operand, for a result of this dtype. A concrete 0 is None, since the kernels read that anyway.
+
+    Call this outside `jit`, where a concrete value can be checked. Every other value then shares one program.
+    """
     result = jax.ShapeDtypeStruct((), dtype)
     is_float = jnp.issubdtype(dtype, jnp.floating)
     held_as = accumulation_dtype(result) if is_float else result.dtype
     if isinstance(value, jax.core.Tracer) and value.shape == () and not jnp.iscomplexobj(value):
         return jnp.asarray(value).astype(held_as)
+    if hasattr(value, "tolist") and not isinstance(value, jax.core.Tracer):
+        value = on_host(value).tolist()
     if not isinstance(value, int | float):
         raise TypeError(f"fill_value must be a real scalar, got {value!r}")
     if not _holds(result.dtype, value):
         raise ValueError(f"fill_value is {value!r}, which the result's dtype, {result.dtype}, cannot hold")
-    return None if value == 0 else jnp.asarray(np.array(value, held_as))
+    return None if value == 0 else held_as.type(value)
 
 
 def _holds(dtype: np.dtype, value: float) -> bool:

@@ -4,7 +4,9 @@ import dataclasses
 import math
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -36,8 +38,21 @@ def _nearest(coordinates: Array) -> Array:
     return lax.round(lax.stop_gradient(coordinates), lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
+def _result_dtype(image_dtype: np.dtype, method: str) -> np.dtype:
+    keeps_dtype = method == "nearest" or jnp.issubdtype(image_dtype, jnp.floating)
+    return jax.dtypes.canonicalize_dtype(image_dtype if keeps_dtype else float)
+
+
+def _fill_operand(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The body of `resample` or `warp` gets its `fill_value` from here, as `checked_fill` returns it."""
+    if "fill_value" not in arguments or arguments["x"] is None:
+        return {"fill_value": None}
+    dtype = _result_dtype(arguments["x"].dtype, _method(arguments.get("method", "linear")))
+    return {"fill_value": checked_fill(arguments["fill_value"], dtype)}
+
+
 def _read(
-    batch: Batch, geometry: Geometry, offset: Array, output_shape: Ints, method: str, fill_value: Any, **options: Any
+    batch: Batch, geometry: Geometry, offset: Array, output_shape: Ints, method: str, fill: Any, **options: Any
 ) -> Array:
     """Reads an image of any dtype at `offset`, of shape (*batch, *out, n). The options are those of `gather`."""
 
@@ -48,9 +63,9 @@ def _read(
             geometry, operands, pixels, placement="whole" if method == "nearest" else "any", **options
         )
 
-    keeps_dtype = method == "nearest" and not jnp.issubdtype(batch.array.dtype, jnp.floating)
-    y = read_exactly(sample, batch.array) if keeps_dtype else sample(promoted(batch.array)[0])
-    return filled(y, checked_fill(fill_value, y.dtype), geometry, offset, output_shape)
+    x = batch.array.astype(_result_dtype(batch.array.dtype, method))
+    y = sample(x) if jnp.issubdtype(x.dtype, jnp.floating) else read_exactly(sample, x)
+    return filled(y, None if fill is None else jnp.asarray(fill), geometry, offset, output_shape)
 
 
 def _checked_positions(batch: Batch, positions: Array) -> Array:
@@ -65,7 +80,7 @@ def _checked_positions(batch: Batch, positions: Array) -> Array:
         raise ValueError(f"{error}. {advice}") from None
 
 
-@one_program(arrays=("x", "positions"), scalars=("fill_value",))
+@one_program(arrays=("x", "positions"), scalars=_fill_operand)
 def resample(
     x: ArrayLike,
     positions: ArrayLike,
@@ -138,7 +153,7 @@ def _checked_flow(x: ArrayLike, flow: ArrayLike, method: str, boundary: Boundary
     return batch, dataclasses.replace(geometry, cubic=method == "cubic"), flow
 
 
-@one_program(arrays=("x", "flow"), scalars=("fill_value",))
+@one_program(arrays=("x", "flow"), scalars=_fill_operand)
 def warp(
     x: ArrayLike,
     flow: ArrayLike,

@@ -14,6 +14,7 @@ from jax_deform._core.arrays import Batch, accumulation_dtype, check_divides, pr
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_COORDINATE, MAX_PIXELS, check_column, check_limit
+from jax_deform._core.nans import nan_unless
 from jax_deform._core.regions import Pooling, PoolOperands
 from jax_deform._primitives import symbolic_limits
 from jax_deform._primitives.operations import pool
@@ -38,7 +39,7 @@ def _boxes(batch: Batch, boxes: Any) -> Array:
 def _limited(values: Array, farthest: float, finite: Array) -> Array:
     """`values` within ±`farthest`, and NaN where `finite` is False."""
     number = values.dtype.type
-    return jnp.where(finite, lax.clamp(number(-farthest), values, number(farthest)), number(np.nan))
+    return nan_unless(finite, lax.clamp(number(-farthest), values, number(farthest)))
 
 
 def _corners(boxes: Array, dtype: jnp.dtype, height: int, width: int) -> tuple[Array, Array]:
@@ -181,6 +182,24 @@ def deform_psroi_pool(
     return batch.reshape(y, regions, *bins, features)
 
 
+def _start_and_size(low: Array, high: Array, scale: Array, aligned: bool) -> tuple[Array, Array]:
+    """Of a box on the map, rounded in the order of torchvision and mmcv, which scale each corner and then subtract.
+
+    The order matters where a bin is a whole number of pixels long, because its last digit then decides how many samples
+    an adaptive bin has.
+    """
+
+    def on_map(corner: Array) -> Array:
+        # Limiting the product also keeps XLA from fusing it with a subtraction, which would skip its rounding.
+        product = corner * scale
+        product = _limited(product, _FARTHEST_SAMPLE, jnp.isfinite(product))
+        return product - 0.5 if aligned else product
+
+    start = on_map(low)
+    size = on_map(high) - start
+    return start, size if aligned else jnp.maximum(size, size.dtype.type(1))
+
+
 def _enough_samples(size: Array, bins: Ints) -> Array:
     """ceil(size / bins), or 0. `jnp.ceil` could be 1 too high, since XLA divides by a rounded reciprocal."""
     parts = np.array(bins, size.dtype, ndmin=size.ndim)
@@ -292,9 +311,7 @@ def align_regions(
 
     dtype = accumulation_dtype(x, boxes, offset)
     scale = _scale("spatial_scale", spatial_scale, dtype)
-    low, high = _corners(boxes, dtype, height, width)
-    start, size = low * scale, (high - low) * scale
-    start, size = (start - 0.5, size) if aligned else (start, jnp.maximum(size, dtype.type(1)))
+    start, size = _start_and_size(*_corners(boxes, dtype, height, width), scale, aligned)
     placed = _Regions(start, size, _enough_samples(size, bins) if pooling.adaptive else jnp.full_like(size, samples))
     shift = _shift(placed, offset[..., None, :], offset_scale)
     planes = jnp.zeros((1, *bins), dtype)

@@ -18,6 +18,7 @@ from jax_deform._core.arrays import (
 )
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Geometry, Padding
+from jax_deform._core.nans import nan_unless
 from jax_deform._ops.integer_coordinates import safe_to_round
 
 
@@ -60,7 +61,7 @@ def tap_positions(geometry: Geometry, offset: Array) -> Array:
 def expose_lost_taps(geometry: Geometry, offset: Array, mask: Array | None) -> tuple[Array, Array]:
     """A tap with a non-finite offset lands nowhere, so a scatter would silently drop it. Give it a NaN mask instead."""
     finite = jnp.isfinite(offset).all(-1)
-    scale = jnp.where(finite, jnp.float32(1), jnp.nan)
+    scale = nan_unless(finite, jnp.ones((), jnp.float32))
     if mask is not None:
         wide = accumulation_dtype(mask)
         scale = mask.astype(wide) * scale.astype(wide)

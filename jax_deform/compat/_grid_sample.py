@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jax_deform._core.arguments import choice, flag
 from jax_deform._core.arrays import accumulation_dtype, constant, promoted, real_array, zero_unless
 from jax_deform._core.compilation import one_program
+from jax_deform._core.nans import nan_unless
 from jax_deform._ops.resample import Method, resample
 
 _MODES: tuple[Method, ...] = ("bilinear", "nearest", "bicubic")
@@ -88,7 +89,7 @@ def grid_sample(
         positions, boundary = _clamped(positions, sizes), "zeros"
     y = resample(
         jnp.moveaxis(promoted(image)[0], 1, -1),
-        jnp.where(jnp.isfinite(grid), positions, jnp.nan),
+        nan_unless(jnp.isfinite(grid), positions),
         method=method,
         boundary=boundary,
         implementation=implementation,

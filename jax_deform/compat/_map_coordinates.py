@@ -16,8 +16,10 @@ from jax_deform._core import interpolation
 from jax_deform._core.arguments import checked_implementation, flag, is_static
 from jax_deform._core.arrays import FLOAT_DTYPES, accumulation_dtype, whole_examples
 from jax_deform._core.call import GatherOperands, Placement
+from jax_deform._core.compilation import on_host, sending_scalars
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_COORDINATE, MAX_PIXELS
+from jax_deform._core.wide_integers import check_integers_fit
 from jax_deform._ops.fill import filled
 from jax_deform._primitives.channelwise import Pixels
 from jax_deform._primitives.operations import gather
@@ -61,14 +63,27 @@ def map_coordinates(
         [10.0, 15.0, 20.0]
     """
     options = checked_implementation(implementation), flag("reproducible", reproducible)
-    image, axes = jnp.asarray(input), [jnp.asarray(axis) for axis in coordinates]
+    check_integers_fit("input", input)
+    image, axes = jnp.asarray(input), [_axis(axis) for axis in coordinates]
     if order not in (0, 1) or mode not in _BOUNDARIES or not _kernels_cover(image, axes):
         return ndimage.map_coordinates(image, axes, order, mode, cval)  # It also raises JAX's own errors.
     if np.ndim(cval) != 0:
         raise ValueError(f"cval must be a scalar, got shape {np.shape(cval)}")
-    is_zero = not isinstance(cval, jax.core.Tracer) and np.asarray(cval) == 0
-    fill = None if mode != "constant" or is_zero else jnp.asarray(cval, image.dtype)
-    return _sample(image, axes, fill, int(order), _BOUNDARIES[mode], *options)
+    fill = _fill(on_host(cval), image.dtype) if mode == "constant" else None
+    with sending_scalars([image, *axes]):
+        return _sample(image, axes, fill, int(order), _BOUNDARIES[mode], *options)
+
+
+def _axis(coordinates: ArrayLike) -> Array:
+    check_integers_fit("coordinates", coordinates)
+    return jnp.asarray(coordinates)
+
+
+def _fill(cval: Any, dtype: np.dtype) -> Array | np.ndarray | None:
+    """`cval` as an operand, converted as JAX converts it. A concrete 0 is None, since the kernels read that anyway."""
+    if isinstance(cval, jax.core.Tracer):
+        return cval.astype(dtype)
+    return None if cval == 0 else np.asarray(cval, dtype)
 
 
 def _is_integer(array: Any) -> bool:
@@ -105,7 +120,7 @@ def _positions(axis: Array, size: int, order: int, boundary: str) -> Array:
 def _sample(
     image: Array,
     axes: Sequence[Array],
-    fill: Array | None,
+    fill: Array | np.ndarray | None,
     order: int,
     boundary: str,
     implementation: str | None,
@@ -126,5 +141,7 @@ def _sample(
     y = gather(
         geometry, operands, pixels, implementation=implementation, reproducible=reproducible, placement=placement
     )
-    y = filled(y, None if fill is None else fill.astype(accumulation_dtype(y)), geometry, offset, pixels.of_result)
+    y = filled(
+        y, None if fill is None else jnp.asarray(fill, accumulation_dtype(y)), geometry, offset, pixels.of_result
+    )
     return (lax.round(y) if _is_integer(image) else y).astype(image.dtype)

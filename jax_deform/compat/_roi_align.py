@@ -12,6 +12,8 @@ from jax_deform._core.arguments import IntOrInts, integer, is_sequence
 from jax_deform._core.arrays import Batch, accumulation_dtype, constant, parameter, zero_unless
 from jax_deform._core.compilation import one_program
 from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_PIXELS, check_limit
+from jax_deform._core.nans import nan_unless
+from jax_deform._core.wide_integers import check_integers_fit
 from jax_deform._ops.roi import align_regions
 
 
@@ -79,6 +81,7 @@ def _has_an_entry_for_each_image(boxes: Any) -> TypeGuard[Sequence[Any]]:
 
 
 def _boxes_of_image(index: int, entry: Any) -> Array:
+    check_integers_fit(f"boxes[{index}]", entry)
     boxes = parameter(f"boxes[{index}]", entry)
     if boxes.shape == (0,):
         return boxes.reshape(0, 4)
@@ -139,4 +142,4 @@ def _roi_align(
         implementation=implementation,
         reproducible=reproducible,
     )
-    return jnp.where(in_range[..., None, None], jnp.moveaxis(pooled, -1, 1), pooled.dtype.type(jnp.nan))
+    return nan_unless(in_range[..., None, None], jnp.moveaxis(pooled, -1, 1))

@@ -66,6 +66,16 @@ def test_a_box_on_the_border_reads_no_neighbouring_image(implementation, ratio):
     assert_close(passes(implementation, ratio)(images, boxes, COTANGENT), expected(images, boxes, COTANGENT, ratio))
 
 
+def test_each_corner_is_scaled_before_they_are_subtracted(implementation):
+    """In float32, 21 / 14 - 7 / 14 is just over 1, so the bin has two samples across. With one it would be 1."""
+    image, boxes = np.resize(np.float32([0, 1]), (1, 1, 1, 16)), np.float32([[0, 7, 0, 21, 7]])
+
+    def pool(image):
+        return compat.roi_align(image, boxes, 1, 1 / 14, implementation=implementation).sum()
+
+    assert_close([pool(image), jax.jit(pool)(image)], [0.75, 0.75])
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_result_has_the_dtype_of_the_input(implementation, dtype):
     with jax.enable_x64(dtype == "float64"):

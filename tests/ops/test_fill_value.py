@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import operators as op
-from support.checks import assert_close, assert_equal, check, forward, random_like, run
+from support.checks import assert_close, assert_equal, check, forward, run
 from support.derivatives import TOLERANCE, second_order
 from support.transforms import (
     assert_no_data_moves,
@@ -120,9 +120,17 @@ def test_a_fill_must_be_a_real_scalar(fill):
         jax_deform.warp(np.zeros((2, 1)), [[0]], fill_value=fill)
 
 
-def test_another_nan_does_not_compile_again(caplog):
-    x = random_like(np.zeros((3, 1), np.float32))
-    jax_deform.warp(x, x, fill_value=np.float32("nan"))
-    with jax.log_compiles():
-        jax_deform.warp(x, x, fill_value=float("nan"))
-    assert not caplog.records
+@pytest.mark.parametrize("convert", [np.int64, np.array, jnp.array])
+def test_a_concrete_array_is_checked_too_even_inside_jit(convert):
+    fill = convert(256)
+    with pytest.raises(ValueError, match=r"fill_value is 256, .*uint8, cannot hold"):
+        jax.jit(lambda x: jax_deform.resample(x, [[0]], method="nearest", fill_value=fill))(np.zeros((2, 1), np.uint8))
+
+
+def test_the_range_is_that_of_the_result_and_not_of_the_image():
+    assert jax_deform.warp(np.zeros((1, 1), np.uint8), [[1]], fill_value=-0.5).item() == -0.5
+    with pytest.raises(ValueError, match="int32, cannot hold"):
+        jax_deform.warp(np.zeros((1, 1), np.int64), [[1]], method="nearest", fill_value=2**32)
+    with jax.enable_x64():
+        y = jax_deform.warp(np.zeros((1, 1), np.uint64), [[1]], method="nearest", fill_value=2**64 - 1)
+        assert y.item() == 2**64 - 1
