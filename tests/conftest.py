@@ -16,6 +16,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 pytest.register_assert_rewrite("support")
 
+from support.gpu_machine import pytest_runtest_makereport, visible_devices  # noqa: E402, F401
+
 
 def pytest_ignore_collect(collection_path, config):
     """The oracles import their packages, so that a missing one fails. Runs that do not ask for them need none."""

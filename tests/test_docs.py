@@ -10,6 +10,7 @@ PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 NEED_PEERS = {"onnx.md", "recipes.md"}
 
 
+@pytest.mark.devices(1)  # The page on scaling uses as many devices as there are.
 @pytest.mark.parametrize(
     "page",
     [

@@ -1,4 +1,7 @@
-"""What only a GPU can show: ordering among other work, CUDA graphs, several devices, and real atomics."""
+"""What only a GPU can show: ordering among other work, CUDA graphs, several devices, and real atomics.
+
+Without a GPU these tests run on the twin at small sizes, which shows only that they themselves work.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,17 +11,10 @@ from jax import lax
 from support import operators as op
 from support.checks import assert_close, assert_equal, both_passes, expectation, on_cpu, random_like, result_type, run
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda_kernels")]
 both_ways = pytest.mark.parametrize("reproducible", [False, True])
 
 CALLS = 8
-
-
-@pytest.fixture(autouse=True)
-def _on_a_gpu_or_rehearsing(pytestconfig):
-    """`-p twin.plugin` runs these tests at small sizes, which shows only that they themselves work."""
-    if on_cpu() and not pytestconfig.pluginmanager.has_plugin("twin.plugin"):
-        pytest.skip("needs an NVIDIA GPU")
 
 
 def trials(reproducible):
@@ -61,9 +57,8 @@ def test_replays_of_a_cuda_graph(reproducible):
 
 
 @both_ways
+@pytest.mark.devices(2)
 def test_a_second_gpu(reproducible):
-    if jax.local_device_count() < 2:
-        pytest.skip("needs two GPUs")
     passes, arguments, expected = trials(reproducible)
     devices = jax.local_devices()[1::-1] * (CALLS // 2)
     step = jax.jit(passes)

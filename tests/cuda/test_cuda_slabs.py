@@ -150,9 +150,8 @@ def test_without_a_cost_for_each_pixel_slabs_are_images():
     [(2**28, False, "batch"), (30_000, True, "batch"), (2_000, False, "batch"), (2**28, True, None)],
     ids=["whole", "images", "rows", "both_shards_on_each_device"],
 )
+@pytest.mark.devices(2)
 def test_a_sharded_batch_is_not_gathered(set_budget, budget, reproducible, axis):
-    if jax.device_count() < 2:
-        pytest.skip("needs two devices")
     set_budget(budget)
     case = op.conv((6,), (3, 4), channels=8, window=2, feature_group_count=2, reproducible=reproducible)
     cotangent, expected = expectation(case)

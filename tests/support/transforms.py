@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from support.checks import TOLERANCES, assert_close, both_passes, expectation, on_cpu, quick_jit
 
 each_axis_type = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-needs_four_devices = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+needs_four_devices = pytest.mark.devices(4)
 
 
 def make_mesh(axis_type=AxisType.Auto, **sizes):

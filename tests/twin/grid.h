@@ -18,7 +18,7 @@ namespace jax_deform::twin {
 
 // tests/twin/library.py describes these.
 struct Controls {
-  int64_t order = 1, default_stream = 0, vector_atomics = 1, max_windows_per_launch = INT32_MAX;
+  int64_t order = 1, default_stream = 0, vector_atomics = 1, max_windows_per_launch = INT32_MAX, wrong_card = 0;
   int64_t launches = 0, busiest_thread = 0, vector_atomic_bytes = 0, vector_atomic_sectors = 0;
 };
 inline Controls controls;

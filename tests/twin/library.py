@@ -32,6 +32,7 @@ class Controls(ctypes.Structure):
         ("default_stream", ctypes.c_int64),  # Whether handlers get the wrong stream.
         ("vector_atomics", ctypes.c_int64),  # Whether the card has them.
         ("max_windows_per_launch", ctypes.c_int64),
+        ("wrong_card", ctypes.c_int64),  # Whether launches report that the build has no code for the card.
         ("launches", ctypes.c_int64),  # Counts kernels, memsets and copies.
         ("busiest_thread", ctypes.c_int64),  # The most lanes that one thread has loaded or stored in one launch.
         ("vector_atomic_bytes", ctypes.c_int64),
@@ -66,7 +67,7 @@ def _compile(command, path):
     unfinished.rename(path)
 
 
-def _build():
+def build():
     """The library's name holds a hash of all that went into it."""
     command = compiler()
     digest = hashlib.sha256(repr((command, jaxlib.__version__)).encode())
@@ -93,7 +94,7 @@ def register(path, platform, prefix=""):
 
 @functools.cache
 def load():
-    library = register(_build(), "cpu")
+    library = register(build(), "cpu")
     library.twin_controls.restype = ctypes.POINTER(Controls)
     library.twin_plan.restype = ctypes.c_char_p
     library.twin_plan.argtypes = (ctypes.c_char_p, ctypes.c_int, ctypes.c_bool, ctypes.c_int64, ctypes.c_int64)

@@ -85,13 +85,19 @@ inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return static_cast<__uint12
 inline float __uint_as_float(uint32_t bits) { return jax_deform::twin::SameBits<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return jax_deform::twin::SameBits<uint32_t>(value); }
 
-// The twin throws where the runtime would return an error.
-enum cudaError_t { cudaSuccess };
+// The twin throws where the runtime would return an error, but for the one error that a test can ask for.
+enum cudaError_t { cudaSuccess, cudaErrorNoKernelImageForDevice };
 enum cudaMemcpyKind { cudaMemcpyDeviceToDevice };
 
-inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline const char* cudaGetErrorName(cudaError_t) { return "cudaSuccess"; }
-inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
+inline cudaError_t cudaGetLastError() {
+  return jax_deform::twin::controls.wrong_card ? cudaErrorNoKernelImageForDevice : cudaSuccess;
+}
+inline const char* cudaGetErrorName(cudaError_t error) {
+  return error == cudaSuccess ? "cudaSuccess" : "cudaErrorNoKernelImageForDevice";
+}
+inline const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaSuccess ? "no error" : "no kernel image";
+}
 
 inline cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, CUstream_st* stream) {
   jax_deform::twin::Queue(stream, "a memset");
