@@ -35,11 +35,24 @@ def constant(values: Any, dtype: DTypeLike, rank: int = 0) -> Array:
     return jnp.array(values, dtype, ndmin=rank)
 
 
+def listed_shapes(value: Any) -> list[Ints]:
+    """The shapes of a list or tuple of arrays. For any other value there are none."""
+    is_list = isinstance(value, list | tuple) and all(hasattr(item, "shape") for item in value)
+    return [tuple(item.shape) for item in value] if is_list else []
+
+
+def channel_advice(name: str, axes_after: int = 0) -> str:
+    """The end of an error about an array that would fit with an axis for its one channel, before `axes_after` axes."""
+    return f". If {name} lacks its channel axis, pass {name}[..., None{', :' * axes_after}]"
+
+
 def real_array(name: str, value: Any) -> Array:
     """`value` as an array of integers or of a supported float dtype."""
     try:
         array = jnp.asarray(value)
     except (TypeError, ValueError) as error:
+        if len(set(shapes := listed_shapes(value))) > 1:
+            raise TypeError(f"{name} must be one array, got a list of arrays of different shapes, {shapes}") from None
         raise TypeError(f"{name} must be an array of real numbers, got {type(value).__name__}: {error}") from None
     if array.dtype not in FLOAT_DTYPES and not jnp.isdtype(array.dtype, ("integral", "bool")):
         raise TypeError(f"{name} must be float32, float64, bfloat16, float16 or integer, got {array.dtype}")
@@ -89,9 +102,12 @@ class Batch:
     def __init__(self, name: str, value: Any, axes: Sequence[str], allow_empty: bool = False) -> None:
         array = real_array(name, value)
         self.rank = array.ndim - len(axes)
+        self._name, self._axes = name, list(axes)
+        self._rank_is_confirmed = False  # By an operand that has as many batch axes.
         if self.rank < 0 or (0 in array.shape[self.rank :] and not allow_empty):
             raise ValueError(
                 f"{name} must have shape (*batch, {', '.join(axes)}), with only batch axes empty, got {array.shape}"
+                + (self._channel_advice() if self.rank == -1 and "C" in axes else "")
             )
         self.array = whole_examples(array, self.rank)
         self.example_shape: Ints = array.shape[self.rank :]
@@ -101,24 +117,41 @@ class Batch:
     def operand(self, name: str, value: Any, axes: dict[str, int | None], shared: int = 0) -> Array:
         """A float array of shape (*batch, *axes). An axis given as None is free, and the first `shared` may be 1."""
         (array,) = promoted(real_array(name, value))
-        batch, example = array.shape[: self.rank], array.shape[self.rank :]
-        fits = (
-            array.ndim == self.rank + len(axes)
-            and all(size == full or size == 1 or full == 1 for size, full in zip(batch, self.shape, strict=True))
-            and all(
-                full is None or size == full or (size == 1 and axis < shared)
-                for axis, (size, full) in enumerate(zip(example, axes.values(), strict=True))
-            )
-        )
-        if not fits:
+        if not _fits(array.shape, self.shape, axes, shared):
             sizes = [*self.shape, *(label if size is None else size for label, size in axes.items())]
-            raise ValueError(
+            message = (
                 f"{name} must have shape (*batch, {', '.join(axes)}) = ({', '.join(map(str, sizes))}), got"
                 f" {array.shape}. Batch axes{''.join(f', {label}' for label in list(axes)[:shared])} may be 1, but"
                 f" none may be left out; {self._context}"
             )
-        self.shape = jnp.broadcast_shapes(self.shape, batch)
+            if advice := self._missing_axis_advice(array.shape, axes, shared):
+                too_few = f"{self._name} of shape {self.array.shape} has one axis too few for {name}"
+                raise ValueError(f"{too_few}{advice}. Otherwise {message}")
+            if list(axes.values())[-1:] == [1] and _fits((*array.shape, 1), self.shape, axes, shared):
+                message += f". If {name} lacks its last axis, pass {name}[..., None]"
+            raise ValueError(message)
+        self.shape = jnp.broadcast_shapes(self.shape, array.shape[: self.rank])
+        self._rank_is_confirmed = True
         return whole_examples(array, self.rank)
+
+    def _channel_advice(self) -> str:
+        return channel_advice(self._name, axes_after=self._axes[::-1].index("C"))
+
+    def _missing_axis_advice(self, shape: Ints, axes: dict[str, int | None], shared: int) -> str:
+        """Names the axes that the leading argument may lack, if an operand of `shape` would fit with one more."""
+        if self._rank_is_confirmed:
+            return ""
+        advice = ""
+        if "C" in self._axes:
+            # With a channel axis, what was read as the example's first axis is a batch axis, and the others move up.
+            batch, rest = self.array.shape[: self.rank + 1], self.array.shape[self.rank + 1 :]
+            moved = dict(zip([label for label in self._axes if label != "C"], rest, strict=True))
+            outputs = dict.fromkeys(f"{label}o" for label in moved)  # Their sizes follow from the input's.
+            if _fits(shape, batch, {label: (outputs | moved).get(label, size) for label, size in axes.items()}, shared):
+                advice += self._channel_advice()
+        if _fits(shape, (1, *self.shape), axes, shared):
+            advice += f". If {self._name} lacks a batch axis, pass {self._name}[None]"
+        return advice
 
     def reshape(self, array: Array, *example_shape: int) -> Array:
         return reshape_examples(array, self.rank, example_shape)
@@ -126,6 +159,18 @@ class Batch:
     def shared(self, array: Array) -> Array:
         """`array` as an operand that the whole batch shares."""
         return jnp.expand_dims(array, range(self.rank))
+
+
+def _fits(shape: Ints, batch: Ints, axes: dict[str, int | None], shared: int) -> bool:
+    """Whether `shape` is (*batch, *axes), as `Batch.operand` means that."""
+    return (
+        len(shape) == len(batch) + len(axes)
+        and all(size == full or size == 1 or full == 1 for size, full in zip(shape, batch, strict=False))
+        and all(
+            full is None or size == full or (size == 1 and axis < shared)
+            for axis, (size, full) in enumerate(zip(shape[len(batch) :], axes.values(), strict=True))
+        )
+    )
 
 
 def spatial_axes(rank: int, suffix: str = "") -> list[str]:

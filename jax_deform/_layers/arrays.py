@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jax_deform._core.arrays import accumulation_dtype, promoted, real_array, spatial_axes
+from jax_deform._core.arrays import accumulation_dtype, channel_advice, promoted, real_array, spatial_axes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,11 +20,13 @@ def as_float(name: str, value: Any) -> jax.Array:
 def as_features(name: str, array: Any, axes: tuple[str, ...], width: int | None = None) -> jax.Array:
     """`array`, checked to have the shape (*batch, *axes), with `width` channels unless `width` is None."""
     array = real_array(name, array)
+    may_lack_channels = array.ndim >= len(axes) - 1 and width in (None, 1)
+    advice = channel_advice(name, axes_after=axes[::-1].index("C")) if may_lack_channels else ""
     if array.ndim < len(axes):
-        raise ValueError(f"{name} must have shape (*batch, {', '.join(axes)}), got {array.shape}")
+        raise ValueError(f"{name} must have shape (*batch, {', '.join(axes)}), got {array.shape}{advice}")
     if width is not None and array.shape[-1] != width:
         raise ValueError(
-            f"{name} must end in the {width} channels that the layer was built for, got shape {array.shape}"
+            f"{name} must end in the {width} channels that the layer was built for, got shape {array.shape}{advice}"
         )
     return array
 

@@ -14,7 +14,14 @@ from jax_deform._layers.arrays import as_features, check_unprojected, saturated,
 from jax_deform._layers.definition import Definition
 from jax_deform._layers.options import AttentionOptions
 from jax_deform._layers.sublayers import XAVIER_UNIFORM, ZEROS, Dense, RunSublayer, Sublayer, with_whole_features
-from jax_deform._ops.attention import METHODS, level_shapes, multi_scale_deform_attention, point_counts
+from jax_deform._ops.attention import (
+    METHODS,
+    check_joined,
+    joining_advice,
+    level_shapes,
+    multi_scale_deform_attention,
+    point_counts,
+)
 
 
 class MultiScaleDeformAttention(Definition):
@@ -64,16 +71,17 @@ class MultiScaleDeformAttention(Definition):
         pixels = sum(height * width for height, width in levels)
         batch = Batch("query", query, ["Q", "C"], allow_empty=True)
         run_gathered, query = with_whole_features(run), batch.array
+        if value.shape[-2] != pixels:
+            raise ValueError(
+                f"value must have shape (*batch, {pixels}, C) for spatial_shapes {levels}, got {value.shape}."
+                f" {joining_advice('C')}"
+            )
         value = batch.operand("value", value, {"pixels of all levels": pixels, "C": None})
         if self.project:
             value = run_gathered("value_proj", value)
         else:
             check_unprojected("value", value.shape[-1], self.features)
-        reference = batch.operand("reference", reference, {"Q": query.shape[-2], "L or 1": None, "2 or 4": None})
-        if reference.shape[-2] not in (1, self.num_levels) or reference.shape[-1] not in (2, 4):
-            raise ValueError(
-                f"reference must have shape (*batch, Q, {self.num_levels} or 1, 2 or 4), got {reference.shape}"
-            )
+        reference = self._checked_reference(batch, reference)
         if mask is not None:
             is_valid = batch.operand("mask", _validity(mask), {"pixels of all levels": pixels}) != 0
             value = jnp.where(is_valid[..., None], value, jnp.zeros((), value.dtype))
@@ -100,6 +108,19 @@ class MultiScaleDeformAttention(Definition):
             **self.operator_keywords,
         )
         return run("output_proj", attended) if self.project else attended
+
+    def _checked_reference(self, batch: Batch, reference: Any) -> jax.Array:
+        reference, queries = real_array("reference", reference), batch.example_shape[0]
+        shape, leading = reference.shape, (*batch.shape, queries)
+        if len(shape) != len(leading) + 2 or shape[-2] not in (1, self.num_levels) or shape[-1] not in (2, 4):
+            points, boxes = ((*leading, self.num_levels, size) for size in (2, 4))
+            lacks_levels = shape in ((*leading, 2), (*leading, 4))
+            raise ValueError(
+                f"reference must have shape (*batch, Q, L, 2) = {points} for points, or (*batch, Q, L, 4) = {boxes} for"
+                f" boxes, got {shape}. L may be 1, to use the same reference on every level"
+                + (": pass reference[..., None, :]" if lacks_levels else "")
+            )
+        return batch.operand("reference", reference, {"Q": queries, "L": shape[-2], str(shape[-1]): shape[-1]})
 
     def _locations(self, reference: jax.Array, offset: jax.Array, level: Ints) -> jax.Array:
         """Where one level's points lie, (*batch, Q, heads, P, 2), as (x, y) with [0, 1] spanning the level.
@@ -128,4 +149,5 @@ def _validity(mask: Any) -> jax.Array:
 
 
 def queries_and_values(query: Any, value: Any, width: int | None = None) -> tuple[jax.Array, jax.Array]:
+    check_joined(value, "C")
     return as_features("query", query, ("Q", "C"), width), as_features("value", value, ("pixels", "C"), width)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import flag, integer, real_number
-from jax_deform._core.arrays import check_divides, whole_examples
+from jax_deform._core.arrays import channel_advice, check_divides, whole_examples
 from jax_deform._core.geometry import Pads
 from jax_deform._layers.arrays import as_float, as_image, widen
 from jax_deform._layers.convolution import ConvArguments, Convolution, tap_steps
@@ -101,7 +101,10 @@ class PredictingConvolution(Convolution):
         batches = zip(guide.shape[: space.start], x.shape, strict=False)
         broadcasts = all(1 in sizes or sizes[0] == sizes[1] for sizes in batches)
         if guide.ndim != x.ndim or guide.shape[space] != x.shape[space] or not broadcasts:
-            raise ValueError(f"guide must have the batch and spatial axes of x, {x.shape[:-1]}, got {guide.shape[:-1]}")
+            raise ValueError(
+                f"guide must have the batch and spatial axes of x, {x.shape[:-1]}, got {guide.shape[:-1]}"
+                + (channel_advice("guide") if guide.shape == x.shape[:-1] else "")
+            )
         return guide
 
     def _predict(self, run: RunSublayer, features: jax.Array) -> OffsetAndMask:

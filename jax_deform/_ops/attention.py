@@ -1,8 +1,9 @@
 """The sampling step of deformable attention, over a feature pyramid."""
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import IntOrInts, Ints, choice, integer, is_sequence, spatial_shape
-from jax_deform._core.arrays import Batch, accumulation_dtype, promoted
+from jax_deform._core.arrays import Batch, accumulation_dtype, listed_shapes, promoted
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.nans import nan_unless
 from jax_deform._ops.sampling import check_has_points, sum_points
+
+P = ParamSpec("P")
 
 AttentionMethod = Literal["linear", "discrete"]
 METHODS: tuple[AttentionMethod, ...] = ("linear", "discrete")
@@ -42,6 +45,32 @@ def point_counts(name: str, value: Any, levels: int) -> Ints:
     return tuple(integer(name, count) for count in counts)
 
 
+def joining_advice(*channel_axes: str) -> str:
+    """How to make `value` from a list of levels. `channel_axes` name the axes of `value` that follow its pixels."""
+    return (
+        "If value is a list of levels, each with its channels last, join their pixels:"
+        f" jnp.concatenate([level.reshape(*batch, -1, {', '.join(channel_axes)}) for level in value],"
+        f" axis={-1 - len(channel_axes)})"
+    )
+
+
+def check_joined(value: Any, *channel_axes: str) -> None:
+    """Levels of one shape pass here, as they might be a batch. They are refused by their number of pixels."""
+    if len(set(shapes := listed_shapes(value))) > 1:
+        raise TypeError(f"value must be one array, got arrays of the shapes {shapes}. {joining_advice(*channel_axes)}")
+
+
+def _needs_joined_levels(operator: Callable[P, Array]) -> Callable[P, Array]:
+    """Checks `value` before `one_program` tries to make an array of it."""
+
+    @functools.wraps(operator)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> Array:
+        check_joined(args[0] if args else kwargs.get("value"), "M", "D")
+        return operator(*args, **kwargs)
+
+    return checked
+
+
 def _positions(geometry: Geometry, locations: Array, method: AttentionMethod) -> Array:
     """(..., all the points, n) from published order and units to pixels in the order of the array's axes."""
     shares = zip(geometry.levels, geometry.level_taps, strict=True)
@@ -55,6 +84,7 @@ def _positions(geometry: Geometry, locations: Array, method: AttentionMethod) ->
     return jnp.where(finite & (jnp.abs(locations) > 4), number(4), locations) * sizes - 0.5
 
 
+@_needs_joined_levels
 @one_program(arrays=("value", "locations", "weights"))
 def multi_scale_deform_attention(
     value: ArrayLike,
@@ -98,8 +128,10 @@ def multi_scale_deform_attention(
     batch, rank = Batch("value", value, ["pixels", "M", "D"]), len(levels[0])
     pixels, heads, _ = batch.example_shape
     if pixels != (total := sum(map(math.prod, levels))):
+        split = "If value lacks its axis of heads, pass value.reshape(*value.shape[:-1], M, -1)"
         raise ValueError(
-            f"value must have shape (*batch, {total}, M, D) for spatial_shapes {levels}, got {batch.array.shape}"
+            f"value must have shape (*batch, {total}, M, D) for spatial_shapes {levels}, got {batch.array.shape}."
+            f" {split if heads == total else joining_advice('M', 'D')}"
         )
     points = None if points_per_level is None else point_counts("points_per_level", points_per_level, len(levels))
     axes: dict[str, int | None] = {"Q": None, "M": heads}

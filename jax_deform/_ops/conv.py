@@ -12,6 +12,7 @@ from jax_deform._core.arrays import (
     Batch,
     accumulation_dtype,
     bias_array,
+    channel_advice,
     check_divides,
     parameter,
     promoted,
@@ -45,6 +46,7 @@ def image_batch(x: Any, kernel: Array, channels: int) -> Batch:
         raise ValueError(
             f"x must have shape (*batch, {', '.join(axes)}), channels last, with C = {channels} to match kernel of"
             f" shape {kernel.shape} and feature_group_count, got {batch.array.shape}"
+            + (channel_advice("x") if channels == 1 else "")
         )
     return batch
 

@@ -39,7 +39,8 @@ def _read_kernel(
     stem = _kernel_stem(checkpoint)
     # With strides of 2, "SAME_LOWER" happens to pad where PyTorch does.
     if max(definition.strides) > {"SAME": 1, "SAME_LOWER": 2}.get(str(definition.padding), math.inf):
-        pads = tuple((extent - 1) // 2 for extent in definition.extents)
+        # Haiku would read two bare ints as one (low, high) pair, so the advice gives a pair for each axis.
+        pads = tuple(((extent - 1) // 2,) * 2 for extent in definition.extents)
         raise ValueError(
             f"padding={definition.padding!r} with strides={definition.strides} reads other pixels than PyTorch does:"
             f" build the layer with the PyTorch layer's padding, usually padding={pads}"
@@ -258,7 +259,8 @@ def _read_separate_predictors(
         if definition.offset_activation is None and definition.max_offset is None:
             raise ValueError(
                 f"state_dict[{checkpoint.prefix + 'offset_conv.weight'!r}] predicts offsets that ALIKED clips, but the"
-                f" layer does not bound them: {_ALIKED}. For a module that does not clip, pass lambda o: o"
+                f" layer does not bound them: {_ALIKED}. For a module that does not clip, pass"
+                " offset_activation=lambda o: o"
             )
         return offsets
     logits = read("modulator_conv.", points, _ALIKED)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import IntOrInts, Ints, per_axis
-from jax_deform._core.arrays import Batch, check_divides, real_array
+from jax_deform._core.arrays import Batch, channel_advice, check_divides, real_array
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Geometry
 from jax_deform._layers.dcn_window import DCNWindow
@@ -85,6 +85,7 @@ def deform_conv2d(
         raise ValueError(
             f"weight must have shape (O, C / groups, kh, kw), where groups divides O and the C = {channels} channels"
             f" of input, got {weight.shape}"
+            + (channel_advice("input", axes_after=2) if weight.shape[1:2] == (1,) else "")
         )
     taps = math.prod(weight.shape[2:])
     window, output = _window(batch.example_shape[1:], weight.shape[2:], stride, padding, dilation)

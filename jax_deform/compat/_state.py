@@ -1,6 +1,7 @@
 """Loads PyTorch weights into NNX, Linen and Haiku layers."""
 
 import functools
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +11,17 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_deform._core.arguments import flag
+from jax_deform._layers.convolution import Convolution
 from jax_deform.compat._checkpoint import Checkpoint, Parameters
 from jax_deform.compat._keys import read_parameters
+
+# The errors name a convolution's options as Flax does.
+_HAIKU_OPTIONS = {
+    "use_bias": "with_bias",
+    "kernel_size": "kernel_shape",
+    "strides": "stride",
+    "kernel_dilation": "rate",
+}
 
 
 def _framework(layer: Any, *allowed: str) -> str:
@@ -38,7 +48,13 @@ def _read(
     widths = layer._input_widths() if framework == "nnx" else None
     checkpoint = Checkpoint(state_dict, prefix)
     checkpoint.check_unwrapped()
-    parameters = read_parameters(layer._definition(), checkpoint, widths, plain, predictor)
+    definition = layer._definition()
+    try:
+        parameters = read_parameters(definition, checkpoint, widths, plain, predictor)
+    except ValueError as error:
+        if framework != "haiku" or not isinstance(definition, Convolution):
+            raise
+        raise ValueError(re.sub(r"\w+", lambda word: _HAIKU_OPTIONS.get(word[0], word[0]), str(error))) from None
     if parameters is None:
         name = type(layer).__name__
         if plain or predictor is not None:

@@ -1,5 +1,7 @@
 """Loading state dicts: every key lands where it belongs, and whatever would compute something else is refused."""
 
+import dataclasses
+import functools
 import re
 
 import jax
@@ -12,6 +14,7 @@ from layers import formulas
 from layers.catalogue import LAYERS
 from layers.harness import Layer, assert_close, jit, nnx_parameters, normal, random_like, two_devices
 
+from jax_deform._layers.options import twice_sigmoid
 from jax_deform.compat import convert_torch_state, load_torch_state
 
 _CONV = LAYERS["DeformConv2D"].but(padding=1, mask_activation=jax.nn.sigmoid)
@@ -148,7 +151,11 @@ def _assert_refuses(layer, state, message, prefix="net.conv.", error=ValueError)
     ("module", "options", "message"),
     [
         ("mmcv modulated", {"mask_activation": jnp.tanh}, "tanh: build it with mask_activation=jax.nn.sigmoid"),
-        ("mmcv modulated", {"padding": "same", "kernel_dilation": (2, 3)}, r"'SAME' with strides.* padding=\(2, 1\)"),
+        (
+            "mmcv modulated",
+            {"padding": "same", "kernel_dilation": (2, 3)},
+            r"'SAME' with strides.* padding=..2, 2., .1, 1..",
+        ),
         ("mmcv modulated", {"padding": "SAME_LOWER", "strides": 3}, "reads other pixels"),
         ("mmcv modulated", {"modulated": False}, r"conv_offset.weight.* \(24, 4, 3, 2\), got \(36, .*modulated"),
         ("mmcv modulated", {"offset_groups": 1}, "check the layer's modulated and offset_groups"),
@@ -171,6 +178,68 @@ def _assert_refuses(layer, state, message, prefix="net.conv.", error=ValueError)
 )
 def test_a_layer_built_for_other_weights_is_refused_unchanged(module, options, message):
     _assert_refuses(_MODULES[module][0].but(**options), _state_dict(module)[1], message)
+
+
+def _split_predictor(state, modulated):
+    """mmcv's keys as BiRefNet's, or without the mask as ALIKED's."""
+    renamed = {}
+    for name in ("weight", "bias"):
+        offsets, logits = np.split(state[f"net.conv.conv_offset.{name}"], [24])
+        parts = {"regular_conv": state[f"net.conv.{name}"], "offset_conv": offsets}
+        parts |= {"modulator_conv": logits} if modulated else {}
+        renamed |= {f"net.conv.{part}.{name}": value for part, value in parts.items()}
+    return renamed
+
+
+def _with_scales(state):
+    return state | {"net.conv.n_points_scale": [1 / 2] * 2 + [1 / 6] * 6}
+
+
+_BIREFNET, _ALIKED = (functools.partial(_split_predictor, modulated=modulated) for modulated in (True, False))
+_DEFAULT_MASK = {"mask_activation": twice_sigmoid}
+
+
+@pytest.mark.parametrize("framework", ["linen", "haiku"])
+@pytest.mark.parametrize(
+    ("module", "rename", "options", "advice"),
+    [
+        ("mmcv modulated", dict, {"mask_activation": jnp.tanh}, "build it with (.*)"),
+        ("mmcv modulated", dict, {"padding": "SAME", "kernel_dilation": (2, 3)}, "usually (.*)"),
+        ("3-D", dict, {"padding": "SAME", "strides": 2}, "usually (.*)"),
+        ("mmcv modulated", dict, {"use_bias": False}, "build it with (.*)"),
+        ("mmcv modulated", dict, {"predict_offsets": False}, "build it with (.*)"),
+        ("mmcv", dict, {"use_bias": True}, "build the layer with (.*)"),
+        ("torchvision", dict, {"predict_offsets": True}, "DeformConv2d build the layer with (.*)"),
+        ("mmcv modulated", _BIREFNET, _DEFAULT_MASK | {"modulated": False}, "with (.*) and no offset_activation"),
+        ("mmcv modulated", _BIREFNET, _DEFAULT_MASK | {"predict_offsets": False}, "build it with (.*)"),
+        ("mmcv modulated", _ALIKED, {}, r"with (modulated=\w+) and .* 4: (.*)\. The nearest"),
+        ("mmcv modulated", _ALIKED, {"predict_offsets": False}, r"with (.*), and .* (modulated=\w+) and .* 4: (.*)"),
+        ("mmcv modulated", _ALIKED, {"modulated": False}, "does not clip, pass (.*)"),
+        ("DCNv4", dict, {"output_bias": False}, "build it with (.*)"),
+        ("bare DCNv4", dict, {"output_bias": True}, "build the layer with (.*)"),
+        ("DCNv4", dict, {"project": False}, "build it with (.*)"),
+        ("unprojected DCNv4", dict, {"project": True}, r"build the layer with (project=\w+)"),
+        ("attention", _with_scales, {}, "build it with (.*)"),
+    ],
+)
+def test_a_layer_loads_once_it_is_built_as_the_error_says(module, rename, options, advice, framework):
+    """The advised options go to the framework's constructor as they are written."""
+    layer, state = _MODULES[module][0].but(**options), rename(_state_dict(module)[1])
+    if framework == "haiku" and layer.options.get("padding") == 1:
+        layer = layer.but(padding=(1, 1))
+
+    def convert(**advised):
+        def rebuilt(module, *_):
+            fields = {field.name: getattr(module, field.name) for field in dataclasses.fields(module) if field.init}
+            return convert_torch_state(type(module)(**fields | advised), state, "net.conv.")
+
+        return rebuilt(layer.linen()) if framework == "linen" else layer.but(call=rebuilt).haiku().apply({}, None)
+
+    with pytest.raises(ValueError, match=advice) as raised:
+        convert()
+    advised = eval(f"dict({', '.join(re.search(advice, str(raised.value)).groups())})")
+    stored = [value for key, value in state.items() if key.startswith("net.conv.") and not key.endswith("_scale")]
+    assert sum(map(np.size, jax.tree.leaves(convert(**advised)))) == sum(map(np.size, stored))
 
 
 def test_the_default_mask_activation_is_refused():
@@ -240,11 +309,7 @@ def test_point_scales_and_projections_must_be_the_layers():
 
 def test_birefnets_keys_demand_its_own_mask():
     parameters, state = _state_dict("mmcv modulated")
-    renamed = {}
-    for name in ("weight", "bias"):
-        offsets, logits = np.split(state[f"net.conv.conv_offset.{name}"], [24])
-        parts = {"regular_conv": state[f"net.conv.{name}"], "offset_conv": offsets, "modulator_conv": logits}
-        renamed |= {f"net.conv.{part}.{name}": value for part, value in parts.items()}
+    renamed = _BIREFNET(state)
     layer = LAYERS["DeformConv2D"].but(padding=1)
     _assert_loads(layer, renamed, "net.conv.", parameters)
     _assert_refuses(_CONV, renamed, "build it without mask_activation")
@@ -328,7 +393,10 @@ def test_only_a_dilation_that_the_predictor_lacks_is_refused():
 )
 def test_a_wrapped_checkpoint_is_refused_by_its_key(wrap, advice):
     for module in ("mmcv modulated", "attention"):
-        _assert_refuses(_MODULES[module][0], wrap(_state_dict(module)[1]), f"pass {re.escape(advice)}$")
+        layer, (parameters, state) = _MODULES[module][0], _state_dict(module)
+        _assert_refuses(layer, wrap(state), f"pass {re.escape(advice)}$")
+        inner = eval(advice.partition(" or ")[0], {"state_dict": wrap(state)})
+        _assert_loads(layer, inner, "net.conv." if "net.conv2.weight" in inner else "module.net.conv.", parameters)
 
 
 def test_a_copy_beside_the_weights_is_no_wrapping():

@@ -85,7 +85,7 @@ def test_the_weights_may_be_traced():
     [
         ({"mask_activation": jax.nn.sigmoid}, (), "mask_activation is 1 at 0.* got 0.5"),
         ({"offset_activation": jnp.exp}, (), "offset_activation is 0 at 0.* got 1"),
-        ({"use_bias": False}, (), "use_bias=True"),
+        ({"use_bias": False}, (), "(use|with)_bias=True"),
         ({"strides": 2, "padding": "SAME"}, (), "other pixels than PyTorch"),
         *(({}, (key,), "leave plain out") for key in ("conv.conv_offset", "conv_offset", "conv.offset_conv")),
     ],
@@ -99,6 +99,13 @@ def test_what_would_not_be_the_plain_convolution_is_refused(framework, options, 
 def test_other_layers_are_refused(name):
     with pytest.raises(TypeError, match=f"for plain=True, got {name}"):
         loaded(LAYERS[name], "linen", STATE)
+
+
+@pytest.mark.parametrize("option", ["mask_activation", "offset_activation"])
+def test_it_loads_without_the_activation_that_the_error_names(option):
+    with pytest.raises(ValueError, match=f"build it without {option}$"):
+        loaded(CONV.but(**{option: jax.nn.sigmoid}), "linen", STATE)
+    assert_close(loaded(CONV, "linen", STATE), torch_convolution(*CONV.inputs, *STATE.values()))
 
 
 def test_the_error_for_a_missing_predictor_names_the_option():

@@ -112,10 +112,10 @@ def test_bad_call(options, keywords, message, framework):
     ("layer", "message"),
     [
         (LAYERS["DeformConv2D"].but(np.zeros((5, 4))), r"x must have shape \(\*batch, H, W, C\), got \(5, 4\)"),
-        (_ATTENTION.but(_QUERY, _VALUE[:, 1:], _REFERENCE), r"value must have shape .* \(2, 18, C\), got \(2, 17, 6\)"),
+        (_ATTENTION.but(_QUERY, _VALUE[:, 1:], _REFERENCE), r"value must have shape .* 18, C\) .* got \(2, 17, 6\)"),
         (_ATTENTION.but(_QUERY, _VALUE[0], _REFERENCE), "value must have shape"),
         (_ATTENTION.but(_QUERY, _VALUE, _REFERENCE[:, :, 0]), "reference must have shape"),
-        (_ATTENTION.but(_QUERY, _VALUE, np.zeros((2, 5, 2, 3))), "reference must have shape"),
+        (_ATTENTION.but(_QUERY, _VALUE, np.zeros((2, 5, 2, 3))), r"= \(2, 5, 2, 2\) for points, .* 2, 4\) for boxes"),
         (_ATTENTION.but(_QUERY, _VALUE, np.zeros((3, 5, 2, 2))), "reference must have shape"),
         (_ATTENTION.but(_QUERY, _VALUE, _REFERENCE, np.ones(18, bool)), r"mask must have shape"),
         (_ATTENTION.but(_QUERY, _VALUE, _REFERENCE, np.ones((3, 18), bool)), r"mask must have shape"),

@@ -237,6 +237,14 @@ def test_required_arrays_must_be_arrays(build):
             jax.eval_shape(lambda arrays, name=name: case.function()(arrays | {name: "text"}), case.arrays)
 
 
+@pytest.mark.parametrize("name", ["x", "boxes"])
+def test_a_list_of_arrays_of_different_shapes(name):
+    case = op.roi_align()
+    first, second = case.arrays[name]
+    with pytest.raises(TypeError, match=rf"^{name} must be one array, got a list of arrays of different shapes, \[\("):
+        case.function()(case.arrays | {name: [first, second[1:]]})
+
+
 def test_a_call_that_does_not_fit_the_signature_names_the_operator():
     with pytest.raises(TypeError, match=r"^resample\(\).* positional"):
         jax_deform.resample([[1]], [[0]], "cubic")
