@@ -1,7 +1,10 @@
 // kernel_check CASES: runs random calls on every instruction set that this CPU has, at several thread counts, against
-// the oracle. Then fails each of a call's allocations in turn.
+// the oracle. Then fails each of a call's allocations in turn, and checks that idle threads sleep.
+#include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <ctime>
 #include <map>
 #include <new>
 #include <thread>
@@ -128,6 +131,31 @@ bool SurvivesFailedAllocations() {
   }
 }
 
+// Leaves the helper idle between two rounds, and then the caller idle within a round. A thread that spun meanwhile
+// would use as much processor time as the pause is long. Each round ends only if the helper wakes and takes one of its
+// tasks.
+bool IdleThreadsSleep() {
+  constexpr std::chrono::duration<double> kPause(0.2);
+  Threads threads(2, false);
+  const ThreadPool pool = threads.pool();
+  Team team(pool, 2, "idle");
+  const auto round_with_both_threads = [&](std::chrono::duration<double> helper_pause) {
+    std::atomic<int> started{0};
+    team.Run(2, [&](int64_t, int worker) {
+      for (++started; started < 2;) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      if (worker > 0) std::this_thread::sleep_for(helper_pause);
+    });
+  };
+  round_with_both_threads({});
+  const std::clock_t before = std::clock();
+  std::this_thread::sleep_for(kPause);
+  round_with_both_threads(kPause);
+  const double used = static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC;
+  if (used < kPause.count() / 4) return true;
+  std::printf("idle threads used %g seconds of processor time\n", used);
+  return false;
+}
+
 // Half the samples of one long row of positions lie beyond an edge.
 Case MakeCrowdedCase() {
   constexpr int64_t kPixels = 5000, kSamples = 60000;
@@ -175,6 +203,7 @@ int Main(int cases) {
     ++(planned[name] > 0 ? passed : failed);
   }
   ++(SurvivesFailedAllocations() ? passed : failed);
+  ++(IdleThreadsSleep() ? passed : failed);
   for (const InstructionSet* instructions : RunnableSets()) std::printf("ran %s\n", instructions->name);
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed > 0;

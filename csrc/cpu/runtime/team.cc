@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cfenv>
 #include <chrono>
+#include <condition_variable>
+#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -10,6 +12,41 @@ namespace jax_deform::cpu {
 namespace {
 
 double Now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+// Lets threads wait for a condition on atomic variables.
+//
+// Most waits last microseconds, which is less than waking a thread takes, so a thread spins at first. It then sleeps,
+// because spinning uses up a container's CPU quota and takes time from whatever else shares the core.
+class Signal {
+ public:
+  template <class Condition>
+  void WaitUntil(const Condition& holds) {
+    if (holds()) return;
+    for (const double sleep_time = Now() + kSpinSeconds; Now() < sleep_time;) {
+      std::this_thread::yield();
+      if (holds()) return;
+    }
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    changed_.wait(lock, holds);
+    --sleepers_;
+  }
+
+  // Call this after making the condition hold. A thread counts itself as a sleeper before its last test of the
+  // condition, so either this sees the count or that test sees the change.
+  void Notify() {
+    if (sleepers_ == 0) return;
+    const std::lock_guard lock(mutex_);
+    changed_.notify_all();
+  }
+
+ private:
+  static constexpr double kSpinSeconds = 500e-6;
+
+  std::atomic<int> sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable changed_;
+};
 
 }  // namespace
 
@@ -21,13 +58,16 @@ struct Team::State {
   int64_t first_ticket = 0;
   std::thread::id caller = std::this_thread::get_id();
   std::fenv_t environment;
+  Signal for_helpers;  // A round has begun, or the team has closed.
+  Signal for_caller;   // The round has ended.
 
+  // Returns false if no ticket is open.
   bool RunOne(int worker) {
     int64_t ticket = taken;
     if (ticket >= issued) return false;
     if (taken.compare_exchange_strong(ticket, ticket + 1)) {
       (*task)(ticket - first_ticket, worker);
-      ++finished;
+      if (++finished == issued) for_caller.Notify();
     }
     return true;
   }
@@ -40,7 +80,7 @@ struct Team::State {
     std::fegetenv(&own);
     std::fesetenv(&environment);
     while (!closed) {
-      if (!RunOne(worker)) std::this_thread::yield();
+      if (!RunOne(worker)) for_helpers.WaitUntil([this] { return taken < issued || closed; });
     }
     std::fesetenv(&own);
   }
@@ -59,7 +99,10 @@ Team::Team(const ThreadPool& pool, int size, const char* pass) : Team(pool, size
   for (int worker = 1; worker < size; ++worker) pool.schedule([state = state_, worker] { state->Help(worker); });
 }
 
-Team::~Team() { state_->closed = true; }
+Team::~Team() {
+  state_->closed = true;
+  state_->for_helpers.Notify();
+}
 
 void Team::Report() {
   if (!pool_.observer) return;
@@ -82,9 +125,9 @@ void Team::RunRound(int64_t count, const Task& task) {
   state.task = &task;
   state.first_ticket = state.issued;
   state.issued += count;
-  while (state.finished < state.first_ticket + count) {
-    if (!state.RunOne(0)) std::this_thread::yield();
-  }
+  state.for_helpers.Notify();
+  while (state.RunOne(0)) continue;
+  state.for_caller.WaitUntil([&] { return state.finished == state.issued; });
 }
 
 void Team::RunInRuns(int64_t count, const Task& task) {

@@ -25,6 +25,7 @@ struct ThreadPool {
 
 // The handler itself runs on the pool, so waiting for a helper to start could deadlock. Instead the caller takes tasks
 // too, and waits only for tasks that a helper has begun. Helpers stay between rounds, which may be microseconds apart.
+// A thread that stays idle sleeps.
 class Team {
  public:
   Team(const ThreadPool& pool, int size, const char* pass);
