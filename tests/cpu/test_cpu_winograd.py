@@ -62,7 +62,7 @@ def _relative_error(actual, expected):
     return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(
+each_geometry = pytest.mark.parametrize(
     ("shape", "outputs", "window", "padding"),
     [
         pytest.param((3, 31, 33, 40), 27, None, None, marks=pytest.mark.subset, id="odd_sizes"),
@@ -73,12 +73,58 @@ def _relative_error(actual, expected):
         pytest.param((2, 3, 20, 20, 32), 36, (1, 3, 3), None, id="flat_window"),
     ],
 )
+
+
+@each_geometry
 def test_result_and_gradients(shape, outputs, window, padding):
     arrays = _arrays(shape, outputs, window, padding or "SAME")
     results, ran = _passes(*arrays, padding or "SAME")
     assert ran == ["winograd"] * 3
     assert max(map(_relative_error, results, _exact(*arrays, padding))) < 1e-5
     assert_equal(_passes(*arrays, padding or "SAME", threads=7)[0], results)
+
+
+def _sparse(array):
+    """Few pixels are left, and half of those hold one channel. Masking leaves zeros of both signs."""
+    rng, pixels = np.random.default_rng(1), (*array.shape[:-1], 1)
+    one_channel = rng.integers(array.shape[-1], size=pixels) == np.arange(array.shape[-1])
+    kept = (rng.random(pixels) < 0.04) & (one_channel | (rng.random(pixels) < 0.5))
+    return (rng.standard_normal(array.shape) * kept).astype(array.dtype)
+
+
+def _assert_zero_just_where_exact(found, exact):
+    assert 0.2 < (exact == 0).mean() < 0.9
+    assert_equal((found == 0).all(-1), (exact == 0).all(-1))
+
+
+@each_geometry
+def test_a_window_of_zeros_gives_exactly_zero(shape, outputs, window, padding):
+    x, kernel, cotangent = _arrays(shape, outputs, window, padding or "SAME")
+    arrays = _sparse(x), kernel, _sparse(cotangent)
+    (results, ran), exact = _passes(*arrays, padding or "SAME"), _exact(*arrays, padding)
+    assert ran == ["winograd"] * 3
+    for y_or_dx in range(2):
+        _assert_zero_just_where_exact(results[y_or_dx], exact[y_or_dx])
+    assert max(map(_relative_error, results, exact)) < 1e-5
+    assert_equal(_passes(*arrays, padding or "SAME", threads=7)[0], results)
+    last_alone = quick_jit(lambda x: _predict(x, kernel, padding or "SAME"))(arrays[0][-1:])
+    assert np.asarray(last_alone).tobytes() == results[0][-1:].tobytes()
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("bfloat16", 1), ("float16", 100), ("float32", 1e-25)])
+def test_a_window_of_zeros_in_half_precision_and_beside_pixels_whose_squares_underflow(dtype, scale):
+    x, kernel, cotangent = _arrays((1, 40, 40, 128), 64)
+    arrays = [a.astype(jnp.dtype(dtype)) for a in (_sparse(x) * scale / 8, kernel, cotangent)]
+    (y, _, _), ran = _passes(*arrays)
+    assert ran == ["winograd"] * 3
+    _assert_zero_just_where_exact(y, _exact(*arrays)[0])
+
+
+def test_a_nan_in_the_kernel_reaches_windows_of_zeros_too():
+    x, kernel, _ = _arrays((1, 24, 24, 32), 27)
+    kernel[1, 1, 3, 5] = np.nan
+    y = np.asarray(quick_jit(_predict)(_sparse(x), kernel))
+    assert_equal(np.isnan(y), np.broadcast_to(np.arange(27) == 5, y.shape))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

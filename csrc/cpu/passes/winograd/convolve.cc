@@ -3,6 +3,9 @@
 // The transforms mix a tile's pixels, so the rounding error of one huge pixel, or a NaN, would reach outputs whose
 // windows do not hold that pixel. The forward pass computes such a tile directly. For dx, whose scale is arbitrary,
 // only what is not finite counts, and the pass then gives up.
+//
+// Even a tiny error matters in an offset that should be 0, because -1e-7 takes the slope on the other side of a pixel.
+// So an output whose window holds only zeros is made exactly 0.
 #include <atomic>
 #include <limits>
 #include <mutex>
@@ -245,29 +248,37 @@ class Convolution {
   // It stops as soon as every tile is overloaded.
   void TransformAndMultiply(const Tile* tiles, int count, const Worker& worker) const {
     std::fill_n(worker.energy, count * lanes_, 0.f);
+    TileOutputSet zero_outputs[kMostTiles];
+    std::fill_n(zero_outputs, count, kEveryTileOutput);
     for (const Range outputs : output_chunks_) {
       for (int slice = 0; slice < tiles_.slices(); ++slice) {
         for (const Range inputs : input_chunks_) {
           float* const points = worker.input_points + (holds_inputs_ ? slice * inputs_ + inputs.first : 0);
           for (int i = 0; i < count && outputs.first == 0; ++i)
-            TransformInputs(tiles[i], slice, inputs, points + i * input_row_, worker.energy + i * lanes_);
+            TransformInputs(tiles[i], slice, inputs, points + i * input_row_, worker.energy + i * lanes_,
+                            zero_outputs[i]);
           int overloaded = 0;
           while (overloaded < count && IsOverloaded(overloaded, worker)) ++overloaded;
           if (overloaded == count) return;
           Multiply(points, count, slice, inputs, outputs, worker.output_points);
         }
       }
-      for (int i = 0; i < count; ++i) WriteOutputs(tiles[i], outputs, worker.output_points + i * output_row_, worker);
+      for (int i = 0; i < count; ++i)
+        WriteOutputs(tiles[i], outputs, worker.output_points + i * output_row_, zero_outputs[i], worker);
     }
   }
 
-  void TransformInputs(const Tile& tile, int slice, Range inputs, float* points, float* energy) const {
+  // Also takes out of `zero_outputs` each output whose window in this slice holds anything but zeros.
+  void TransformInputs(const Tile& tile, int slice, Range inputs, float* points, float* energy,
+                       TileOutputSet& zero_outputs) const {
     void* starts[kTilePoints];
     tiles_.ListInputs(tile, slice, source_, inputs_, zeros_, starts);
     ForEachVector(inputs, lanes_, [&](int channel) {
       loops_.from_inputs({starts, source_.dtype, channel}, {points + channel - inputs.first, input_point_},
                          norms_ + slice * inputs_ + channel, energy);
     });
+    if (zero_outputs)
+      zero_outputs = loops_.with_zero_windows({starts, source_.dtype, inputs.first}, inputs.count, zero_outputs);
   }
 
   void Multiply(const float* points, int tiles, int slice, Range inputs, Range outputs, float* sums) const {
@@ -285,14 +296,15 @@ class Convolution {
     }
   }
 
-  void WriteOutputs(const Tile& tile, Range outputs, const float* points, const Worker& worker) const {
+  void WriteOutputs(const Tile& tile, Range outputs, const float* points, TileOutputSet zero_outputs,
+                    const Worker& worker) const {
     void *starts[kTileOutputs], *unrounded[kTileOutputs];
     tiles_.ListOutputs(tile, result_, outputs_, worker.pixels, starts);
     const bool in_place = result_.dtype == Dtype::kFloat32;
     for (int i = 0; i < kTileOutputs && !in_place; ++i) unrounded[i] = worker.pixels + i * outputs_;
     ForEachVector(outputs, lanes_, [&](int channel) {
       loops_.to_outputs({points + channel - outputs.first, output_point_},
-                        {in_place ? starts : unrounded, Dtype::kFloat32, channel});
+                        {in_place ? starts : unrounded, Dtype::kFloat32, channel}, zero_outputs);
     });
     for (int i = 0; i < kTileOutputs && !in_place; ++i) {
       if (starts[i] == worker.pixels) continue;

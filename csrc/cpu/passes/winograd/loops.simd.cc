@@ -119,8 +119,10 @@ void FromTaps(Rows<const float> taps, Rows<float> points, float* norms) {
   Transform<3, 6, Taps>(Reader(taps), Writer(points));
 }
 
-void ToOutputs(Rows<const float> points, TilePixels pixels) {
-  Transform<6, 4, Outputs>(Reader(points), [pixels](int i, V value) JD_INLINE_LAMBDA {
+void ToOutputs(Rows<const float> points, TilePixels pixels, TileOutputSet zero_outputs) {
+  Transform<6, 4, Outputs>(Reader(points), [pixels, zero_outputs](int i, V value) JD_INLINE_LAMBDA {
+    // Subtracting keeps a NaN from the kernel, which a direct sum over zeros has too.
+    if (zero_outputs >> i & 1) value = value - value;
     Store(static_cast<float*>(pixels.starts[i]) + pixels.channel, value);
   });
 }
@@ -131,8 +133,44 @@ void FromOutputs(TilePixels pixels, Rows<float> points) {
 
 void ToTaps(Rows<const float> points, Rows<float> taps) { Transform<6, 3, TapsAdjoint>(Reader(points), Writer(taps)); }
 
+// Zeros of either sign count, because masking a negative feature leaves -0.
+template <class Storage>
+JD_INLINE bool HoldsOnlyZeros(const Storage* pixel, int channels) {
+  using Words = Vector<uint64_t>;
+  Words bits = BitCast<Words>(Load<N>(pixel + channels - N));
+  for (int first = 0; first < channels - N; first += N) bits |= BitCast<Words>(Load<N>(pixel + first));
+  uint64_t any = 0;
+  JD_UNROLL
+  for (int i = 0; i < kLanes<uint64_t>; ++i) any |= bits[i];
+  constexpr uint64_t kAllButSigns = 0x7fffffff7fffffff;
+  return (any & kAllButSigns) == 0;
+}
+
+// Every window holds one of the four middle pixels, and those come first. So dense features cost four pixels a tile.
+TileOutputSet WithZeroWindows(TilePixels pixels, int channels, TileOutputSet candidates) {
+  constexpr int kFromTheMiddle[] = {2, 3, 1, 4, 0, 5};
+  // The outputs whose windows hold each row of pixels, and each column.
+  constexpr TileOutputSet kOfRow[] = {0x000f, 0x00ff, 0x0fff, 0xfff0, 0xff00, 0xf000};
+  constexpr TileOutputSet kOfColumn[] = {0x1111, 0x3333, 0x7777, 0xeeee, 0xcccc, 0x8888};
+  WithStorage(pixels.dtype, [&](auto storage) JD_INLINE_LAMBDA {
+    using Storage = decltype(storage);
+    if constexpr (!std::is_same_v<Storage, double>) {
+      for (const int row : kFromTheMiddle) {
+        for (const int column : kFromTheMiddle) {
+          if (!(candidates & kOfRow[row])) break;
+          const TileOutputSet readers = kOfRow[row] & kOfColumn[column];
+          const auto* pixel = static_cast<const Storage*>(pixels.starts[row * kTileInputSide + column]);
+          if ((candidates & readers) && !HoldsOnlyZeros(pixel + pixels.channel, channels)) candidates &= ~readers;
+        }
+      }
+    }
+  });
+  return candidates;
+}
+
 }  // namespace
 
-constexpr WinogradLoops JD_VECTOR_SET::kWinogradLoops{FromInputs, FromTaps, ToOutputs, FromOutputs, ToTaps};
+constexpr WinogradLoops JD_VECTOR_SET::kWinogradLoops{FromInputs,  FromTaps, ToOutputs,
+                                                      FromOutputs, ToTaps,   WithZeroWindows};
 
 }  // namespace jax_deform::cpu
