@@ -33,8 +33,8 @@ class Pooling:
     # For each axis, whether the derivative along it is in the box's size instead of the offset. Each sample's slope is
     # then weighted by the share of the box that lies before the sample.
     in_size: tuple[bool, ...] = (False, False)
-    # A hint that the caller has moved x's channels last and will move the result's back, and that a box's bins share
-    # one offset. A back end that reads such arrays undoes both moves, and XLA then makes neither.
+    # A hint that the caller has moved x's channels last and will move the result's back, and that a box's bins lie
+    # in rows and columns. A back end that reads such arrays undoes both moves, and XLA then makes neither.
     channels_first: bool = False
 
     def attributes(self) -> dict[str, np.ndarray]:

@@ -16,6 +16,7 @@ from jax_deform._core.geometry import Geometry
 from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_COORDINATE, MAX_PIXELS, check_column, check_limit
 from jax_deform._core.nans import nan_unless
 from jax_deform._core.regions import Pooling, PoolOperands
+from jax_deform._ops.box_rounding import settle_ties, start_and_size
 from jax_deform._primitives import symbolic_limits
 from jax_deform._primitives.operations import pool
 
@@ -60,14 +61,25 @@ def _bin_geometry(pooling: Pooling, regions: int, height: int, width: int, chann
     return Geometry.points([(height, width)], regions * math.prod(pooling.box_bins), (1,))
 
 
-def _bins(batch: Batch, x: Array, regions: _Regions, shift: Array, planes: Array, first_step: float) -> PoolOperands:
+def _bins(
+    batch: Batch,
+    x: Array,
+    regions: _Regions,
+    shift: Array,
+    planes: Array,
+    first_step: float,
+    ties_on_map: Ints | None = None,
+) -> PoolOperands:
     """`shift` broadcasts to (*batch, R, Ph, Pw, classes, 2), in pixels, and `planes` is (R or 1, Ph, Pw).
 
-    A bin's first sample lies `first_step` of a step inside the bin.
+    A bin's first sample lies `first_step` of a step inside the bin. With `ties_on_map`, the shape of the map, a sample
+    on its margin is kept or dropped as in torchvision.
     """
     start, size, counts = (array[..., None, None, None, :] for array in regions)
     numbers = batch.shared(jnp.moveaxis(jnp.indices(planes.shape[1:], start.dtype), 0, -1)[None, :, :, None])
     first = numbers * counts + first_step
+    if ties_on_map is not None:
+        start, size, first = settle_ties(start, size, counts, first, numbers, planes.shape[1:], ties_on_map)
     zeros = jnp.zeros_like(first)
     plane = zeros[..., :1] + batch.shared(planes[..., None, None])
     offset, grid = zeros + start + shift, jnp.concatenate([zeros + size, zeros + counts, first, plane], -1)
@@ -182,24 +194,6 @@ def deform_psroi_pool(
     return batch.reshape(y, regions, *bins, features)
 
 
-def _start_and_size(low: Array, high: Array, scale: Array, aligned: bool) -> tuple[Array, Array]:
-    """Of a box on the map, rounded in the order of torchvision and mmcv, which scale each corner and then subtract.
-
-    The order matters where a bin is a whole number of pixels long, because its last digit then decides how many samples
-    an adaptive bin has.
-    """
-
-    def on_map(corner: Array) -> Array:
-        # Limiting the product also keeps XLA from fusing it with a subtraction, which would skip its rounding.
-        product = corner * scale
-        product = _limited(product, _FARTHEST_SAMPLE, jnp.isfinite(product))
-        return product - 0.5 if aligned else product
-
-    start = on_map(low)
-    size = on_map(high) - start
-    return start, size if aligned else jnp.maximum(size, size.dtype.type(1))
-
-
 def _enough_samples(size: Array, bins: Ints) -> Array:
     """ceil(size / bins), or 0. `jnp.ceil` could be 1 too high, since XLA divides by a rounded reciprocal."""
     parts = np.array(bins, size.dtype, ndmin=size.ndim)
@@ -311,12 +305,14 @@ def align_regions(
 
     dtype = accumulation_dtype(x, boxes, offset)
     scale = _scale("spatial_scale", spatial_scale, dtype)
-    start, size = _start_and_size(*_corners(boxes, dtype, height, width), scale, aligned)
+    start, size = start_and_size(*_corners(boxes, dtype, height, width), scale, aligned)
     placed = _Regions(start, size, _enough_samples(size, bins) if pooling.adaptive else jnp.full_like(size, samples))
     shift = _shift(placed, offset[..., None, :], offset_scale)
     planes = jnp.zeros((1, *bins), dtype)
     planes = planes if image_of_box is None else planes + image_of_box.astype(dtype)[:, None, None]
     x = batch.reshape(x, pooling.planes * height * width, channels)
-    operands = _bins(batch, x, placed, shift, planes, first_step=0.5)
+    operands = _bins(
+        batch, x, placed, shift, planes, first_step=0.5, ties_on_map=None if image_of_box is None else (height, width)
+    )
     y = pool(geometry, pooling, operands, implementation=implementation, reproducible=reproducible)
     return batch.reshape(y, regions, *bins, channels)

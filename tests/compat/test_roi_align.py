@@ -76,6 +76,14 @@ def test_each_corner_is_scaled_before_they_are_subtracted(implementation):
     assert_close([pool(image), jax.jit(pool)(image)], [0.75, 0.75])
 
 
+@pytest.mark.parametrize("reach", [3, 2**22])
+def test_one_bin_keeps_its_samples_on_both_margins_however_far_it_reaches(implementation, reach):
+    """The samples are the whole pixels, of which -1 and 4 lie on the margins and read the ends of the row."""
+    image, boxes = np.float32([[[[1, 2, 4, 8]]]]), np.float32([[0, -reach, 0, reach + 3, 1]])
+    y = compat.roi_align(image, boxes, 1, aligned=True, implementation=implementation)
+    assert_close(y.item(), (1 + 15 + 8) / (2 * reach + 3))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_result_has_the_dtype_of_the_input(implementation, dtype):
     with jax.enable_x64(dtype == "float64"):
