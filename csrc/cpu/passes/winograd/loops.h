@@ -13,6 +13,7 @@ constexpr int kTileSide = 4, kTileInputSide = 6;
 constexpr int kTileOutputs = kTileSide * kTileSide, kTilePoints = kTileInputSide * kTileInputSide, kTileTaps = 9;
 
 // Where a tile's pixels start, row by row, and the vector's first channel.
+// The loops take it by reference, because copying it to the stack just after it was written stalls the processor.
 struct TilePixels {
   void* const* starts;
   Dtype dtype;
@@ -25,18 +26,18 @@ constexpr TileOutputSet kEveryTileOutput = 0xffff;
 
 struct WinogradLoops {
   // From 36 pixels to 36 points. Unless `norms` is null, adds to `energy` the pixels' sum of squares times `norms`.
-  void (*from_inputs)(TilePixels pixels, Rows<float> points, const float* norms, float* energy);
+  void (*from_inputs)(const TilePixels& pixels, Rows<float> points, const float* norms, float* energy);
   // From 9 taps to 36 points. Raises `norms` to the taps' sum of squares wherever that is larger.
   void (*from_taps)(Rows<const float> taps, Rows<float> points, float* norms);
   // From 36 points to 16 pixels of float32. Those in `zero_outputs` lose their rounding errors, and become 0.
-  void (*to_outputs)(Rows<const float> points, TilePixels pixels, TileOutputSet zero_outputs);
+  void (*to_outputs)(Rows<const float> points, const TilePixels& pixels, TileOutputSet zero_outputs);
 
   // The adjoints of the last two, for the kernel's gradient.
-  void (*from_outputs)(TilePixels pixels, Rows<float> points);
+  void (*from_outputs)(const TilePixels& pixels, Rows<float> points);
   void (*to_taps)(Rows<const float> points, Rows<float> taps);
 
   // Those of `candidates` whose 3x3 windows hold only zeros. This reads `channels` channels, at least one vector.
-  TileOutputSet (*with_zero_windows)(TilePixels pixels, int channels, TileOutputSet candidates);
+  TileOutputSet (*with_zero_windows)(const TilePixels& pixels, int channels, TileOutputSet candidates);
 };
 
 JD_DECLARE_LOOPS(WinogradLoops, kWinogradLoops);

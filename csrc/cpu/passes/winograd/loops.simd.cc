@@ -7,6 +7,7 @@ namespace {
 
 constexpr int N = kLanes<float>;
 using V = Vector<float>;
+using Bits = Vector<int32_t>;
 
 // Along each axis the points are 0, +a, -a, +b, -b and infinity. These round less than the textbook's 1 and 2.
 constexpr float kA = 0.625f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
@@ -89,7 +90,7 @@ JD_INLINE auto Writer(Rows<float> rows) {
 
 // Calls body(read), where read(i) gives pixel i.
 template <class Body>
-JD_INLINE void WithPixels(TilePixels pixels, const Body& body) {
+JD_INLINE void WithPixels(const TilePixels& pixels, const Body& body) {
   WithStorage(pixels.dtype, [&](auto storage) JD_INLINE_LAMBDA {
     using Storage = decltype(storage);
     if constexpr (!std::is_same_v<Storage, double>) {
@@ -99,7 +100,7 @@ JD_INLINE void WithPixels(TilePixels pixels, const Body& body) {
   });
 }
 
-void FromInputs(TilePixels pixels, Rows<float> points, const float* norms, float* energy) {
+void FromInputs(const TilePixels& pixels, Rows<float> points, const float* norms, float* energy) {
   V squares[2] = {};  // Two chains, so that each addition need not wait for the last.
   WithPixels(pixels, [&](const auto& read) JD_INLINE_LAMBDA {
     const auto read_and_square = [&](int i) JD_INLINE_LAMBDA {
@@ -119,50 +120,60 @@ void FromTaps(Rows<const float> taps, Rows<float> points, float* norms) {
   Transform<3, 6, Taps>(Reader(taps), Writer(points));
 }
 
-void ToOutputs(Rows<const float> points, TilePixels pixels, TileOutputSet zero_outputs) {
-  Transform<6, 4, Outputs>(Reader(points), [pixels, zero_outputs](int i, V value) JD_INLINE_LAMBDA {
-    // Subtracting keeps a NaN from the kernel, which a direct sum over zeros has too.
-    if (zero_outputs >> i & 1) value = value - value;
-    Store(static_cast<float*>(pixels.starts[i]) + pixels.channel, value);
+void ToOutputs(Rows<const float> points, const TilePixels& pixels, TileOutputSet zero_outputs) {
+  const Bits sets = Broadcast<N>(int32_t{zero_outputs});
+  Transform<6, 4, Outputs>(Reader(points), [pixels, sets](int i, V value) JD_INLINE_LAMBDA {
+    // Subtracting a value from itself keeps a NaN from the kernel, which a direct sum over zeros has too.
+    const V error = BitCast<V>(BitCast<Bits>(value) & ((sets & 1 << i) != 0));
+    Store(static_cast<float*>(pixels.starts[i]) + pixels.channel, value - error);
   });
 }
 
-void FromOutputs(TilePixels pixels, Rows<float> points) {
+void FromOutputs(const TilePixels& pixels, Rows<float> points) {
   WithPixels(pixels, [&](const auto& read) JD_INLINE_LAMBDA { Transform<4, 6, OutputsAdjoint>(read, Writer(points)); });
 }
 
 void ToTaps(Rows<const float> points, Rows<float> taps) { Transform<6, 3, TapsAdjoint>(Reader(points), Writer(taps)); }
 
-// Zeros of either sign count, because masking a negative feature leaves -0.
-template <class Storage>
-JD_INLINE bool HoldsOnlyZeros(const Storage* pixel, int channels) {
-  using Words = Vector<uint64_t>;
-  Words bits = BitCast<Words>(Load<N>(pixel + channels - N));
-  for (int first = 0; first < channels - N; first += N) bits |= BitCast<Words>(Load<N>(pixel + first));
-  uint64_t any = 0;
-  JD_UNROLL
-  for (int i = 0; i < kLanes<uint64_t>; ++i) any |= bits[i];
-  constexpr uint64_t kAllButSigns = 0x7fffffff7fffffff;
-  return (any & kAllButSigns) == 0;
+// The outputs whose windows hold a pixel that is not zero, among the pixels from kFirst to kLast on both axes. Each
+// lane keeps a set of its own, so no branch depends on the pixels.
+template <int kFirst, int kLast, class Storage>
+JD_INLINE TileOutputSet NonzeroWindows(const TilePixels& pixels, int channels) {
+  // The outputs whose windows hold each row of pixels, and each column.
+  constexpr int32_t kOfRow[] = {0x000f, 0x00ff, 0x0fff, 0xfff0, 0xff00, 0xf000};
+  constexpr int32_t kOfColumn[] = {0x1111, 0x3333, 0x7777, 0xeeee, 0xcccc, 0x8888};
+  Bits sets{};
+  for (int row = kFirst; row <= kLast; ++row) {
+    const auto read = [&](int column, int channel) JD_INLINE_LAMBDA {
+      const void* pixel = pixels.starts[row * kTileInputSide + column];
+      return BitCast<Bits>(Load<N>(static_cast<const Storage*>(pixel) + pixels.channel + channel));
+    };
+    Bits of_channels[kTileInputSide];
+    JD_UNROLL
+    for (int column = kFirst; column <= kLast; ++column) of_channels[column] = read(column, channels - N);
+    for (int channel = 0; channel < channels - N; channel += N) {
+      JD_UNROLL
+      for (int column = kFirst; column <= kLast; ++column) of_channels[column] |= read(column, channel);
+    }
+    // The sign does not count, because masking a negative feature leaves -0.
+    Bits of_row{};
+    JD_UNROLL
+    for (int column = kFirst; column <= kLast; ++column)
+      of_row |= ((of_channels[column] & INT32_MAX) != 0) & kOfColumn[column];
+    sets |= of_row & kOfRow[row];
+  }
+  int32_t set = 0;
+  for (int lane = 0; lane < N; ++lane) set |= sets[lane];
+  return static_cast<TileOutputSet>(set);
 }
 
-// Every window holds one of the four middle pixels, and those come first. So dense features cost four pixels a tile.
-TileOutputSet WithZeroWindows(TilePixels pixels, int channels, TileOutputSet candidates) {
-  constexpr int kFromTheMiddle[] = {2, 3, 1, 4, 0, 5};
-  // The outputs whose windows hold each row of pixels, and each column.
-  constexpr TileOutputSet kOfRow[] = {0x000f, 0x00ff, 0x0fff, 0xfff0, 0xff00, 0xf000};
-  constexpr TileOutputSet kOfColumn[] = {0x1111, 0x3333, 0x7777, 0xeeee, 0xcccc, 0x8888};
+// Every window holds one of the four middle pixels, so dense features cost a look at only those.
+TileOutputSet WithZeroWindows(const TilePixels& pixels, int channels, TileOutputSet candidates) {
   WithStorage(pixels.dtype, [&](auto storage) JD_INLINE_LAMBDA {
     using Storage = decltype(storage);
     if constexpr (!std::is_same_v<Storage, double>) {
-      for (const int row : kFromTheMiddle) {
-        for (const int column : kFromTheMiddle) {
-          if (!(candidates & kOfRow[row])) break;
-          const TileOutputSet readers = kOfRow[row] & kOfColumn[column];
-          const auto* pixel = static_cast<const Storage*>(pixels.starts[row * kTileInputSide + column]);
-          if ((candidates & readers) && !HoldsOnlyZeros(pixel + pixels.channel, channels)) candidates &= ~readers;
-        }
-      }
+      candidates &= ~NonzeroWindows<2, 3, Storage>(pixels, channels);
+      if (candidates) candidates &= ~NonzeroWindows<0, 5, Storage>(pixels, channels);
     }
   });
   return candidates;
