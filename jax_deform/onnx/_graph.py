@@ -42,19 +42,15 @@ class Graph:
         self.context.add_node(ir.Node("", kind, values, converted, outputs=[result], name=name))
         return Tensor(self, result, tuple(shape), dtype)
 
-    def stored_dtype(self, dtype: Any) -> np.dtype:
-        """With `enable_double_precision`, jax2onnx turns every float32 into a float64."""
-        return np.dtype(np.float64 if self.context.enable_double_precision and dtype == np.float32 else dtype)
-
     def read(self, variable: Any, dtype: Any = None) -> Tensor:
         """A variable of the JAX program, in `dtype` or else in its own."""
-        value, aval = self.context.get_value_for_var(variable), variable.aval
+        value, aval = self.context.require_value_for_var(variable), variable.aval
         # Always a cast, because jax2onnx may hold the variable in another dtype. It removes the needless ones.
-        return Tensor(self, value, aval.shape, aval.dtype).converted(self.stored_dtype(dtype or aval.dtype))
+        return Tensor(self, value, aval.shape, aval.dtype).converted(dtype or aval.dtype)
 
     def bind(self, variable: Any, tensor: Tensor) -> None:
         """Makes `tensor` the value of a variable of the JAX program, in the variable's shape and dtype."""
-        tensor = tensor.reshape(*variable.aval.shape).astype(self.stored_dtype(variable.aval.dtype))
+        tensor = tensor.reshape(*variable.aval.shape).astype(variable.aval.dtype)
         self.context.bind_value_for_var(variable, tensor.value)
 
     def inline(self, program: Any, inputs: Sequence[Any], eqn: Any) -> None:
@@ -77,11 +73,30 @@ class Graph:
         # A graph computes each only once, because jax2onnx's optimiser takes up to cubic time in the number of nodes.
         written = vars(self.context).setdefault("jax_deform_sizes", {})
         if sizes not in written:
-            parts = list(map(self.ints, sizes)) if len(sizes) > 1 else [_sizes.evaluate(self, *sizes).reshape(1)]
+            parts = list(map(self.ints, sizes)) if len(sizes) > 1 else [self._computed(*sizes).reshape(1)]
             written[sizes] = concatenate(parts, 0)
         return written[sizes]
 
-    def size_of(self, value: ir.Value, axis: int) -> Tensor:
+    def _computed(self, size: Any) -> Tensor:
+        """A symbolic size as an int64 scalar, from the shapes that the graph's inputs have when it runs."""
+        return _sizes.evaluate(size, lambda number: self.constant(number, np.int64), self._symbol, Tensor.elementwise)
+
+    def _symbol(self, symbol: str) -> Tensor:
+        for value in self.context.builder.inputs:
+            for axis, label in enumerate(value.shape or ()):
+                if terms := _sizes.factor_and_addend(label, symbol):
+                    size, (factor, addend) = self._size_of(value, axis), terms
+                    size = size - addend if addend else size
+                    return size / factor if factor != 1 else size
+        origin = self.context.get_symbolic_dim_origin(symbol)  # The body of a loop may have no input that names it.
+        if origin is None:
+            raise NotImplementedError(
+                f'the dynamic size {symbol} cannot be exported to ONNX unless an input has an axis like "{symbol}",'
+                f' "{symbol} + 8" or "32*{symbol}"'
+            )
+        return self._size_of(origin.value, origin.axis)
+
+    def _size_of(self, value: ir.Value, axis: int) -> Tensor:
         """The length of an axis of any of the graph's values, as an int64 scalar."""
         unread = Tensor(self, value, (), np.dtype(np.int64))
         return self.node("Shape", unread, start=axis, end=axis + 1, shape=(1,)).reshape()

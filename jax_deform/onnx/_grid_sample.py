@@ -35,7 +35,7 @@ def suits(call: Call) -> bool:
 def samples(call: Call, level: Level) -> Tensor:
     """(N, G, C / G, Q, K), for Q output pixels."""
     graph, geometry, (examples, *out, groups, taps) = level.image.graph, call.geometry, level.shape
-    _opsets.require(graph, _OLDEST_OPSET, "the model has a GridSample node")
+    _opsets.require(graph, _OLDEST_OPSET, "the model's GridSample node")
     queries, width = math.prod(out), level.image.shape[-1] // groups
     aligned = geometry.cubic and geometry.boundary[0] == "reflect"
     coordinates = [_scaled(_near(geometry, axis), axis.size, aligned) for axis in reversed(level.axes)]

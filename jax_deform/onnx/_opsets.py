@@ -5,10 +5,15 @@ import onnx_ir as ir
 
 from jax_deform.onnx._graph import Graph
 
+_FOR_EVERY_NODE = 20  # Errors advise this opset, so that a later part of the model does not ask for another.
 
-def require(graph: Graph, oldest: int, reason: str) -> None:
+
+def require(graph: Graph, oldest: int, what: str) -> None:
     if (opset := graph.context.opset) < oldest:
-        raise ValueError(f"pass opset={oldest} or later, because {reason}; got opset={opset}")
+        raise ValueError(
+            f"pass opset={_FOR_EVERY_NODE}, which has every node that jax_deform writes: {what} needs opset {oldest} or"
+            f" later, got {opset}"
+        )
 
 
 def lower_to(graph: Graph, newest: int, reason: str) -> None:

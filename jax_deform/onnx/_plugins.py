@@ -1,8 +1,6 @@
 """The jax2onnx plugins for our primitives."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,7 +9,7 @@ from jax2onnx.plugins.plugin_system import PrimitiveLeafPlugin, register_primiti
 from jax_deform._core import regions
 from jax_deform._core.arguments import is_static
 from jax_deform._core.arrays import accumulation_dtype
-from jax_deform._core.call import Call, GatherOperands
+from jax_deform._core.call import Call, GatherOperands, Placement
 from jax_deform._primitives.operations import gather
 from jax_deform.onnx import _operations, _opsets, _roi_align
 from jax_deform.onnx._graph import Graph, Tensor
@@ -20,9 +18,6 @@ from jax_deform.onnx._taps import Sampled
 
 _OLDEST_OPSET = 19  # The first with DeformConv.
 _NO_DERIVATIVES = "a derivative of a jax_deform operator cannot be exported to ONNX"
-
-# Part of every jit's key. jax2onnx replaces functions of jax.numpy while it traces, so no trace may cross that line.
-_exporting = jax.make_user_context(False)
 
 
 @register_primitive(jaxpr_primitive="jax_deform_forward_tangent")
@@ -43,18 +38,12 @@ class _SizeAssertion(PrimitiveLeafPlugin):
 
 @register_primitive(jaxpr_primitive="jax_deform_forward")
 class _Forward(PrimitiveLeafPlugin):
-    @classmethod
-    @contextlib.contextmanager
-    def plugin_binding(cls) -> Iterator[None]:
-        with _exporting(True), super().plugin_binding():
-            yield
-
     def lower(self, ctx: Any, eqn: Any) -> None:
         of, (result,) = eqn.params["of"], eqn.outvars
         name, call, variables = of.operation.name, of.operation.call, of.inputs(eqn.invars).operands
         graph = Graph(ctx)
         _check(name, call, result.aval.shape)
-        _opsets.require(graph, _OLDEST_OPSET, "the model has an operator of jax_deform")
+        _opsets.require(graph, _OLDEST_OPSET, "each operator of jax_deform")
         batch = call.batch_shape(jax.tree.map(lambda variable: variable.aval, variables))
         dtype = accumulation_dtype(*(variable.aval for variable in eqn.invars))
 
@@ -109,12 +98,15 @@ def _pool_by_points(graph: Graph, eqn: Any) -> Tensor:
     of = eqn.params["of"]
     geometry, pooling = of.operation.call.geometry, of.operation.call.pooling
     side = pooling.samples[0]
+    # A bin's image, or its group of channels, is a position on a third axis. GridSample would mix in the next one.
+    placement: Placement = "any" if pooling.planes == 1 else "exact"
 
     def pool(*arrays: jax.Array) -> jax.Array:
         bins = of.inputs(arrays).operands
         points = GatherOperands(bins.x, *regions.as_points(pooling, geometry, bins, side))
         at_points = regions.point_geometry(pooling, geometry, geometry.output_pixels, side)
-        return gather(at_points, points, implementation=None, reproducible=False).reshape(eqn.outvars[0].aval.shape)
+        means = gather(at_points, points, implementation=None, reproducible=False, placement=placement)
+        return means.reshape(eqn.outvars[0].aval.shape)
 
     graph.inline(jax.make_jaxpr(pool)(*(variable.aval for variable in eqn.invars)), eqn.invars, eqn)
     return graph.read(eqn.outvars[0])

@@ -1,58 +1,48 @@
-"""Computes a symbolic size, such as `floordiv(h + 1, 2)*w`, from the shapes of a graph's inputs when it runs."""
+"""Reads a symbolic size, such as `floordiv(h + 1, 2)*w`, as the ONNX nodes that compute it.
 
-from __future__ import annotations
+JAX has no public view of a size's terms but its text, which reads as Python does.
+"""
 
 import ast
 import functools
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import numpy as np
-
-if TYPE_CHECKING:
-    from jax_deform.onnx._graph import Graph, Tensor
+Scalar = TypeVar("Scalar")
 
 _NODES = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", "min": "Min", "max": "Max", "mod": "Mod"}
 
 
-def evaluate(graph: Graph, size: Any) -> Tensor:
-    """An int64 scalar. JAX has no public view of a size's terms but its text, which reads as Python does."""
+def evaluate(
+    size: Any, number: Callable[[int], Scalar], symbol: Callable[[str], Scalar], node: Callable[..., Scalar]
+) -> Scalar:
+    """`number` and `symbol` give the leaves of the size, and `node(first, kind, *others)` applies an ONNX node."""
 
-    def value(term: ast.expr) -> Tensor:
+    def value(term: ast.expr) -> Scalar:
         match term:
-            case ast.Constant(number):
-                return graph.constant(number, np.int64)
-            case ast.Name(symbol):
-                return _symbol(graph, symbol)
+            case ast.Constant(int(constant)):
+                return number(constant)
+            case ast.Name(name):
+                return symbol(name)
             case ast.UnaryOp(ast.USub(), operand):
-                return value(operand).elementwise("Neg")
+                return node(value(operand), "Neg")
             case ast.BinOp(base, ast.Pow(), ast.Constant(int(power))):
-                return functools.reduce(lambda product, factor: product * factor, [value(base)] * power)
+                return functools.reduce(lambda product, factor: node(product, "Mul", factor), [value(base)] * power)
             case ast.BinOp(left, operator, right):
-                return value(left).elementwise(_NODES[type(operator)], value(right))
+                return node(value(left), _NODES[type(operator)], value(right))
             case ast.Call(ast.Name("floordiv"), [left, right]):
                 dividend, divisor = value(left), value(right)
-                return (dividend - dividend.mod(divisor)) / divisor  # ONNX's Div rounds towards zero.
+                multiple = node(dividend, "Sub", node(dividend, "Mod", divisor))  # ONNX's Div rounds towards zero.
+                return node(multiple, "Div", divisor)
             case ast.Call(ast.Name(function), [left, right]):
-                return value(left).elementwise(_NODES[function], value(right))
+                return node(value(left), _NODES[function], value(right))
         raise NotImplementedError(f"the dynamic size {size} cannot be exported to ONNX")
 
     return value(ast.parse(str(size).replace("^", "**").strip(), mode="eval").body)
 
 
-def _symbol(graph: Graph, symbol: str) -> Tensor:
-    """From an input's axis that is named like "h", "h + 8" or "32*h"."""
-    pattern = re.compile(rf"(?:(\d+)\*)?{symbol}(?: ([+-] \d+))?")
-    for value in graph.context.builder.inputs:
-        for axis, label in enumerate(value.shape or ()):
-            if match := pattern.fullmatch(str(label)):
-                size, (factor, addend) = graph.size_of(value, axis), match.groups()
-                size = size - int(addend.replace(" ", "")) if addend else size
-                return size / int(factor) if factor else size
-    origin = graph.context.get_symbolic_dim_origin(symbol)  # The body of a loop may have no input that names it.
-    if origin is None:
-        raise NotImplementedError(
-            f'the dynamic size {symbol} cannot be exported to ONNX unless an input has an axis like "{symbol}",'
-            f' "{symbol} + 8" or "32*{symbol}"'
-        )
-    return graph.size_of(origin.value, origin.axis)
+def factor_and_addend(size: Any, symbol: str) -> tuple[int, int] | None:
+    """Of a size that is `factor*symbol + addend`, such as "h", "h + 8" or "32*h". Any other size gives None."""
+    match = re.fullmatch(rf"(?:(\d+)\*)?{symbol}(?: ([+-] \d+))?", str(size))
+    return (int(match[1] or 1), int((match[2] or "0").replace(" ", ""))) if match else None

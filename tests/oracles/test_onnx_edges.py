@@ -168,7 +168,7 @@ def test_double_precision(name):
     layer = LAYERS[name]
     parameters, arrays = jax.tree.map(np.float64, (layer.random_parameters(), layer.inputs))
     with jax.enable_x64():
-        Exported(partial(layer.apply, "linen", parameters), arrays, enable_double_precision=True).check(arrays, 1e-6)
+        Exported(partial(layer.apply, "linen", parameters), arrays).check(arrays, 1e-6)
 
 
 @pytest.mark.parametrize(

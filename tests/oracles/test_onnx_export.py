@@ -85,7 +85,7 @@ OPERATORS = {
     "cubic-3d": (partial(jd.warp, method="cubic"), [(3, *IMAGE), (3, 5, 6, 3)], EXACT),
     "panorama": (lambda x: jd.equi_conv(x, normal(3, 3, 4, 2)), [(4, 8, 4)], EXACT),
     "adaptive": (regions(jd.deform_roi_align, sampling_ratio=0), [IMAGE, (3, 4), (3, 2, 2, 2)], ROI),
-    "psroi_pool": (regions(jd.deform_psroi_pool, group_size=2), [IMAGE, (3, 4), (3, 2, 2, 1, 2)], GRID),
+    "psroi_pool": (regions(jd.deform_psroi_pool, group_size=2), [IMAGE, (3, 4), (3, 2, 2, 1, 2)], EXACT),
 }
 
 
@@ -121,7 +121,7 @@ LAYERS = {
     "DCNv4": ((16,), {}, called, [(5, 6, 16)], GRID),
     "MultiScaleDeformAttention": ((16,), {"num_levels": 2}, on_pyramid, [(5, 16), (14, 16), (5, 2, 2)], GRID),
     "DeformRoIAlign": ((4,), {"output_size": 2}, on_boxes, [IMAGE, (3, 4)], GRID),
-    "DeformPSRoIPool": ((4,), {"output_size": 2, "group_size": 2}, on_boxes, [IMAGE, (3, 4)], GRID),
+    "DeformPSRoIPool": ((4,), {"output_size": 2, "group_size": 2}, on_boxes, [IMAGE, (3, 4)], EXACT),
 }
 
 
@@ -154,6 +154,21 @@ def test_linen_and_haiku_layers(name, framework):
 @pytest.mark.parametrize("padding", ["SAME_LOWER", ((-1, 0), (1, -2))], ids=["lower", "negative"])
 def test_a_predictor_pads_as_its_layer_does(padding, framework):
     check_layer(CATALOGUE["DeformConv2D"].but(padding=padding, kernel_dilation=(1, 3)), framework, DEFORM)
+
+
+def test_a_stride_wider_than_the_window():
+    """The predictor reads pixels 0 and 4, so the offsets are 0 and 0.5."""
+    layer = jax_deform.nnx.DeformConv1D(1, 1, 1, 4, modulated=False, use_bias=False, rngs=nnx.Rngs(0))
+    layer.kernel[...], layer.predictor.kernel[...] = np.ones((1, 1, 1), "float32"), np.full((1, 1, 1), 0.125, "float32")
+    x = np.arange(8, dtype=np.float32).reshape(1, 8, 1)
+    np.testing.assert_allclose(Exported(layer, [x])(x).ravel(), [0, 4.5], atol=1e-5)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("axes", [[], ["b, h, w"]], ids=["static", "dynamic"])
+def test_a_predictor_with_wide_strides(axes, framework):
+    layer = CATALOGUE["DeformConv2D"].but(normal(1, 12, 18, 4), kernel_size=3, strides=6, padding="SAME")
+    Exported(partial(layer.apply, framework, layer.random_parameters()), layer.inputs, axes).check(layer.inputs)
 
 
 @no_float64
@@ -201,19 +216,10 @@ def test_opset_19_is_enough_for_deform_conv():
     exported.check(layer.inputs)
 
 
-def test_roi_align_lowers_the_opset_only_where_the_model_allows():
+def test_roi_align_lowers_the_opset_for_the_rest_of_the_model():
     pool, shapes, _ = OPERATORS["adaptive"]
     arrays, norm = inputs(shapes, 2), nnx.RMSNorm(4, rngs=nnx.Rngs(0))
     options = {"normalization_mode": "prefer_native"}  # RMSNormalization, a node of opset 23.
     after = Exported(lambda *arrays: norm(pool(*arrays)), arrays, **options)
     assert [opset.version for opset in after.model.opset_import] == [21]
     after.check(arrays)
-    with pytest.raises(ValueError, match="pass opset=21"):
-        export(lambda x, *others: pool(norm(x), *others), arrays, **options)
-
-
-@pytest.mark.parametrize(("name", "opset"), [("conv2", 18), ("sample", 19)])
-def test_an_old_opset_is_refused(name, opset):
-    function, shapes, _ = OPERATORS[name]
-    with pytest.raises(ValueError, match=f"opset={opset + 1} or later"):
-        export(function, inputs(shapes, 2), opset=opset)

@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+from jax.scipy import ndimage
 from support.checks import assert_close
 from support.onnx_export import Exported, normal
 
@@ -36,6 +37,27 @@ def test_labels_with_a_fill():
     arrays = [np.int32([[997], [16777217], [-5]]), np.float32([[1], [0], [1]])]
     y = Exported(partial(jd.warp, method="nearest", fill_value=2**31 - 1), arrays)(*arrays)
     np.testing.assert_array_equal(y, np.int32([[16777217], [16777217], [2**31 - 1]]), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int16", "uint16", "uint32", "int64", "uint64"])
+def test_labels_of_every_dtype_with_a_fill(dtype):
+    low, high = (False, True) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    arrays = [np.array([[0], [high], [low]], dtype), np.float32([[1], [1], [1]])]
+    with jax.enable_x64(dtype.endswith("64")):
+        y = Exported(partial(jd.warp, method="nearest", fill_value=1), arrays)(*arrays)
+    np.testing.assert_array_equal(y, np.array([[high], [low], [1]], dtype), strict=True)
+
+
+@pytest.mark.parametrize("mode", ["constant", "nearest", "wrap", "mirror", "reflect"])
+def test_map_coordinates_of_a_dynamic_image_at_dynamic_points(mode):
+    def arrays(height, width, points):
+        rows, columns = 9 * normal(2, points)
+        rows[:2] = 3e9, -1e19
+        return normal(height, width), rows, columns
+
+    exported = Exported(lambda x, *axes: compat.map_coordinates(x, axes, 1, mode), arrays(5, 6, 7), ["h, w", "q", "q"])
+    for image, *axes in [arrays(5, 6, 7), arrays(9, 2, 30)]:
+        assert_close(exported(image, *axes), ndimage.map_coordinates(image, axes, 1, mode))
 
 
 @pytest.mark.parametrize(("order", "mode"), [(1, "constant"), (0, "mirror")])

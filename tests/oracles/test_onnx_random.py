@@ -8,11 +8,15 @@ import os
 from functools import partial
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from support.onnx_export import Exported
 
 import jax_deform as jd
+import jax_deform.nnx
 import jax_deform.onnx
 from jax_deform import compat
 
@@ -21,6 +25,7 @@ pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("error:Explicitly r
 BOUNDARIES = ["zeros", "edge", "wrap", "reflect", "symmetric"]
 # On both sides of the lengths at which GridSample and DeformConv give way to the exact form.
 LONG = [640, 2048, 2049, 8192, 8193, 50_000]
+DTYPES = [np.float32] * 4 + [np.bool_] * 2 + [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32]
 FAR = [1e3, 65_086, 2.0**24, 1e9, 3e9, 1e19, 3e38]
 
 
@@ -29,12 +34,13 @@ class Case(NamedTuple):
     arrays: list
     axes: list  # For each array, the names of the leading axes that may be dynamic.
     tolerance: float = 1e-3
+    batched: bool = True  # Whether the first axis of the first array, and of the result, is a batch.
 
 
 class Draw:
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
-        self.batch = self.number(1, 3)
+        self.batch = self.one_of(1, 2, 3, 6)
 
     def number(self, low, high):
         return int(self.rng.integers(low, high + 1))
@@ -61,6 +67,15 @@ class Draw:
     def array(self, *shape):
         return self.noise(self.batch, *shape)
 
+    def converted(self, x, dtype, largest=2**32):
+        """Noise of the shape of `x` in another dtype. Integers wrap around."""
+        if dtype == np.float32:
+            return x
+        return x > 0 if dtype == np.bool_ else self.rng.integers(-largest, largest, x.shape).astype(dtype)
+
+    def fill(self, dtype):
+        return self.one_of(0, 1, {"b": True, "f": -2.5, "i": -100, "u": 200}[np.dtype(dtype).kind])
+
     def spoilt(self, coordinates):
         """Some become whole, some halves, and some far."""
         kind, far = self.rng.integers(12, size=coordinates.shape), self.rng.choice(FAR, coordinates.shape)
@@ -73,13 +88,13 @@ class Draw:
     def positions(self, sizes, *shape):
         return self.spoilt(self.rng.uniform(-1.5, np.add(sizes, 0.5), (self.batch, *shape, len(sizes))))
 
-    def window(self, rank):
+    def window(self, rank, lengths=LONG):
         """The image's sizes, the kernel's, the output's, and the options."""
         while True:
-            sizes, kernel = self.sizes(rank), self.numbers(rank, 1, 2 if rank == 3 else 3)
+            sizes, kernel = self.sizes(rank, lengths), self.numbers(rank, 1, 2 if rank == 3 else 3)
             pads = tuple(self.numbers(2, -1, 3) for _ in range(rank))
             options = {
-                "strides": self.numbers(rank, 1, 3),
+                "strides": self.numbers(rank, 1, self.one_of(3, 7)),  # Many are wider than the window.
                 "kernel_dilation": self.numbers(rank, 1, 2),
                 "padding": self.one_of("SAME", "SAME_LOWER", "VALID", pads),
             }
@@ -122,6 +137,16 @@ def conv(draw):
     return Case(partial(function, **options), [x, offset, mask][: 2 + masked], [image, per_pixel, per_pixel])
 
 
+def layer(draw):
+    """Its offsets come from a plain convolution with the same window, which jax2onnx converts."""
+    rank = draw.one_of(1, 2, 2, 3)
+    sizes, size, _, options = draw.window(rank, [24, 41])
+    module = getattr(jax_deform.nnx, f"DeformConv{rank}D")(2, 3, size, **options, rngs=nnx.Rngs(0))
+    nnx.update(module, jax.tree.map(lambda parameter: jnp.asarray(draw.noise(*parameter.shape)), nnx.state(module)))
+    any_size = options["padding"] in ("SAME", "SAME_LOWER")
+    return Case(partial(module), [draw.array(*sizes, 2)], [spatial(rank) if any_size else "b"])
+
+
 def aggregate(draw):
     rank = draw.number(1, 3)
     sizes, size, options, offset, weights = on_window(draw, rank, draw.number(1, 2))
@@ -152,10 +177,10 @@ def sample(draw):
 
 
 def image_and_options(draw, rank):
-    x, method = draw.array(*draw.sizes(rank), draw.number(1, 2)), draw.one_of("linear", "cubic", "nearest")
-    if method == "nearest" and (dtype := draw.one_of(None, np.int32, np.uint32, np.uint8, np.int16, np.bool_)):
-        x = draw.rng.integers(2**32, size=x.shape).astype(dtype) if dtype != np.bool_ else x > 0
-    return x, {"method": method, "boundary": draw.boundary(rank)}, 0 if method == "nearest" else 1e-3
+    x = draw.converted(draw.array(*draw.sizes(rank), draw.number(1, 2)), draw.one_of(*DTYPES))
+    method = draw.one_of("linear", "cubic", "nearest", "nearest")
+    options = {"method": method, "boundary": draw.boundary(rank), "fill_value": draw.fill(x.dtype)}
+    return x, options, 0 if method == "nearest" else 1e-3
 
 
 def resample(draw):
@@ -170,6 +195,25 @@ def warp(draw):
     x, options, tolerance = image_and_options(draw, rank)
     flow = draw.offsets(*x.shape[1:-1], rank)
     return Case(partial(jd.warp, **options), [x, flow], [spatial(rank)] * 2, tolerance=tolerance)
+
+
+def map_coordinates(draw):
+    """It rounds a blend of integers, and any blend with a True is True, so a small error would be a whole one."""
+    rank, order, dtype = draw.number(1, 3), draw.one_of(0, 1, 1), draw.one_of(*DTYPES)
+    sizes, mode = draw.sizes(rank, [640, 2049]), draw.one_of("constant", "nearest", "wrap", "mirror", "reflect")
+    image, fill = draw.converted(draw.noise(*sizes), dtype, 100), draw.fill(dtype)
+    if np.issubdtype(dtype, np.unsignedinteger):
+        image %= 200
+    # Quarters of a pixel make every product exact, so that a blend that lies at a half is rounded the same way.
+    steps = draw.one_of(1, 4)
+    coordinates = np.round(steps * draw.rng.uniform(-3, np.add(sizes, 3), (60, rank))) / steps
+    coordinates = coordinates.astype(draw.one_of(np.float32, np.float32, np.int32))
+
+    def function(image, *coordinates, **options):
+        return compat.map_coordinates(image, coordinates, **options)
+
+    axes, tolerance = [", ".join("dhw"[-rank:]), *["q"] * rank], 1e-3 if order and dtype == np.float32 else 0
+    return Case(partial(function, order=order, mode=mode, cval=fill), [image, *coordinates.T], axes, tolerance, False)
 
 
 def grid_sample(draw):
@@ -214,6 +258,20 @@ def roi_align(draw):
     return Case(partial(jd.deform_roi_align, output_size=bins, spatial_scale=scale, **options), arrays, axes)
 
 
+def indexed_roi_align(draw):
+    """Each box names its image, so one call reads the whole batch."""
+    (x, boxes, *_), axes, scale = on_boxes(draw, 2, ())
+    indices = np.broadcast_to(np.arange(draw.batch, dtype=np.float32)[:, None, None], (*boxes.shape[:2], 1))
+
+    def function(x, boxes, **options):
+        pooled = compat.roi_align(x, boxes.reshape(-1, 5), **options)
+        return pooled.reshape(*boxes.shape[:2], *pooled.shape[1:])
+
+    options = {"sampling_ratio": draw.one_of(-1, 1, 2, 3), "aligned": draw.one_of(False, True)}
+    function = partial(function, output_size=draw.numbers(2, 1, 4), spatial_scale=scale, **options)
+    return Case(function, [np.moveaxis(x, -1, 1), np.concatenate([indices, boxes], -1)], ["b, _, h, w", axes[1]])
+
+
 def psroi_pool(draw):
     side, classes = draw.numbers(2, 1, 2)
     arrays, axes, scale = on_boxes(draw, 2 * side**2, (*draw.numbers(2, 1, 3), classes))
@@ -221,13 +279,23 @@ def psroi_pool(draw):
     return Case(partial(jd.deform_psroi_pool, spatial_scale=scale, **options), arrays, axes)
 
 
-KINDS = [conv, conv, aggregate, depth, sample, resample, warp, grid_sample, attention, roi_align, psroi_pool]
+KINDS = [conv, conv, layer, aggregate, depth, sample, resample, warp, map_coordinates, grid_sample, attention]
+KINDS += [roi_align, indexed_roi_align, psroi_pool]
+
+
+def check_that_images_stay_apart(exported, arrays, image):
+    """A huge value in one image of the batch changes no bit of the others' results."""
+    x, *others = arrays
+    changed = x.copy()
+    changed[image] = 1e30 if x.dtype == np.float32 else ~x[image]
+    before, after = (np.delete(exported(images, *others), image, 0) for images in (x, changed))
+    np.testing.assert_array_equal(after, before)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAX_DEFORM_ONNX_CASES", 4 * len(KINDS)))))
 def test_a_random_case(seed):
     draw = Draw(seed)
-    function, arrays, axes, tolerance = KINDS[seed % len(KINDS)](draw)
+    function, arrays, axes, tolerance, batched = KINDS[seed % len(KINDS)](draw)
     names = {"b": draw.one_of("_", "b"), "q": draw.one_of("_", "q"), "_": "_"}
     image = {"d": "d", "h": "h", "w": "w"} if draw.number(0, 1) else {}
     axes = [", ".join((image | names).get(name, "_") for name in own.split(", ")) for own in axes]
@@ -238,3 +306,5 @@ def test_a_random_case(seed):
             exported(*arrays)
     else:
         exported.check(arrays, tolerance)
+        if batched:
+            check_that_images_stay_apart(exported, arrays, draw.number(0, draw.batch - 1))

@@ -31,3 +31,14 @@ def test_a_list_of_boxes_under_vmap():
     boxes = np.stack([BOXES[:, 1:], BOXES[::-1, 1:]])
     arrays = normal(2, 2, 3, 6, 7), boxes[:, :2], boxes[:, 2:]
     Exported(pool, arrays).check(arrays)
+
+
+@pytest.mark.parametrize("ratio", [-1, 2])
+@pytest.mark.parametrize("huge", [1e6, np.inf])
+def test_no_value_crosses_between_images(huge, ratio):
+    boxes = np.float32([[image, 0.5, 0.5, 3, 3] for image in range(6)])
+    exported = Exported(partial(compat.roi_align, output_size=1, sampling_ratio=ratio), [normal(6, 1, 4, 4), boxes])
+    for image in range(6):
+        x = np.full((6, 1, 4, 4), huge, np.float32)
+        x[image] = 1
+        np.testing.assert_allclose(exported(x, boxes)[image], 1, atol=1e-5)

@@ -1,7 +1,4 @@
-"""For each of our mends, models without any operator of ours that jax2onnx alone refuses or gets wrong.
-
-As a program, it prints the names of the cases that jax2onnx alone gets right.
-"""
+"""For each of our patches, models without any operator of ours that jax2onnx refuses or gets wrong without it."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -37,13 +34,25 @@ def with_size(size, axes):
 
 
 def as_rows(x, y):
-    return x.reshape(-1, 1) + jnp.flip(y.reshape(x.shape[0] * x.shape[1], 2), 1)
+    return x.reshape(-1, 1) + lax.reshape(y, (x.size, 2), (1, 0, 2))
 
 
 def pooled_plus_height(module, name, x):
     """The function is looked up late, because jax2onnx replaces it only while it traces."""
     pooled = getattr(module, name)(x, window_shape=(2, 2), strides=(2, 2), padding="SAME")
     return pooled + jnp.array(x.shape[1], np.float32)
+
+
+def with_wide_strides(module, name, axes=(), **options):
+    return lambda x: getattr(module, name)(x, (2, 3), (4, 8), "SAME", **options), [IMAGE], axes
+
+
+def lax_pool(identity, reduce, axes=()):
+    return lambda x: lax.reduce_window(x, identity, reduce, (1, 3, 2, 1), (1, 2, 2, 1), "SAME"), [IMAGE], axes
+
+
+def not_for_onnx(x):
+    return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
 
 def register_constant(folder):
@@ -65,34 +74,33 @@ def after_freed_constants(record_and_free):
     return lambda x: x[:, np.array([2, 0])], [IMAGE], ()
 
 
-HALF = IMAGE.astype(np.float16)
-# Named "mend/case". Each gives a function, its arguments, and their dynamic axes.
+# Named "patch/case". Each gives a function, its arguments, and their dynamic axes.
 CASES = {
     "flax_conv/lower": lambda: nnx_conv(padding="SAME_LOWER"),
     "flax_conv/negative": lambda: in_linen(linen.Conv(3, (2, 3), padding=((-1, 0), (0, -1))), IMAGE),
     "flax_conv/dilated": lambda: nnx_conv(axes=["b, h, w"], kernel_dilation=2),
-    "flax_conv/float16": lambda: nnx_conv(HALF, param_dtype=jnp.float16),
+    "flax_conv/wide-strides": lambda: nnx_conv(strides=(4, 8)),
     "lax_conv/volume": lambda: lax_conv(normal(1, 4, 5, 6, 2), "SAME"),
     "lax_conv/negative": lambda: lax_conv(IMAGE, ((-1, 0), (0, -1))),
     "lax_conv/dynamic": lambda: lax_conv(IMAGE, "SAME", ["b, h, w"]),
-    "flax_max_pool/padding": lambda: (
+    "flax_pool/padding": lambda: (
         lambda x: nnx.max_pool(x, window_shape=(3, 3), strides=(2, 2), padding=PADS),
         [IMAGE - 9],
         (),
     ),
-    "flax_max_pool/lower": lambda: (
+    "flax_pool/lower": lambda: (
         lambda x: linen.max_pool(x, window_shape=(2, 2), padding="SAME_LOWER"),
         [IMAGE],
         (),
     ),
-    "flax_max_pool/dynamic": lambda: (partial(pooled_plus_height, nnx, "max_pool"), [IMAGE - 9], ["b, h, w"]),
-    "pooled_size/mean": lambda: (partial(pooled_plus_height, nnx, "avg_pool"), [normal(2, 16, 14, 2)], ["b, h, w"]),
-    "pooled_size/minimum": lambda: (partial(pooled_plus_height, linen.pooling, "min_pool"), [IMAGE], ["b, h, w"]),
-    "lax_max_pool/image": lambda: (
-        lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 3, 2, 1), (1, 2, 2, 1), "SAME"),
-        [IMAGE],
-        (),
-    ),
+    "flax_pool/dynamic": lambda: (partial(pooled_plus_height, nnx, "max_pool"), [IMAGE - 9], ["b, h, w"]),
+    "flax_pool/mean": lambda: (partial(pooled_plus_height, nnx, "avg_pool"), [normal(2, 16, 14, 2)], ["b, h, w"]),
+    "flax_pool/minimum": lambda: (partial(pooled_plus_height, linen.pooling, "min_pool"), [IMAGE], ["b, h, w"]),
+    "flax_pool/wide-mean": lambda: with_wide_strides(linen, "avg_pool", count_include_pad=False),
+    "flax_pool/wide-minimum": lambda: with_wide_strides(linen.pooling, "min_pool", ["b, h, w"]),
+    "lax_pool/maximum": lambda: lax_pool(-np.inf, lax.max),
+    "lax_pool/minimum": lambda: lax_pool(np.inf, lax.min, ["b, h, w"]),
+    "lax_pool/sum": lambda: lax_pool(0.0, lax.add, ["b, h, w"]),
     "size_arithmetic/division": lambda: with_size(lambda h: -h // 3, "b, h"),
     "size_arithmetic/shifted": lambda: with_size(lambda h: 2 * h, "b, h + 8"),
     "reshape_pairs/exchanged": lambda: (
@@ -100,10 +108,9 @@ CASES = {
         [normal(3, 4)],
         ["h, w"],
     ),
-    "crop/dynamic": lambda: (lambda x: lax.slice_in_dim(x, 1, x.shape[1] - 2, axis=1), [IMAGE], ["b, h + 3"]),
-    "reshape/empty": lambda: (lambda x: x.reshape(x.shape[0], 1, x.shape[1], 2), [normal(3, 0, 2)], ["b, q"]),
+    "reshape/batch": lambda: (lambda x: x.reshape(x.shape[0], 16, 5, 6), [IMAGE], ["b"]),
     "dense/empty": lambda: (nnx.Linear(2, 3, rngs=nnx.Rngs(0)), [normal(2, 0, 2)], ["b, q"]),
-    "elementwise_shapes/rows": lambda: (as_rows, [normal(3, 4), normal(3, 4, 2)], ["b, q"] * 2),
+    "reshape/rows": lambda: (as_rows, [normal(3, 4), normal(3, 4, 2)], ["b, q"] * 2),
     "broadcast/mapped": lambda: (
         jax.vmap(lambda x: jnp.concatenate([x, jnp.arange(3.0)[:, None] + np.ones((3, 2), np.float32)], 1)),
         [normal(2, 3, 4)],
@@ -111,34 +118,30 @@ CASES = {
     ),
     "stale_constants/registered": lambda: after_freed_constants(register_constant),
     "stale_constants/literal": lambda: after_freed_constants(evaluate_literal),
-    "round_halves/away": lambda: (lax.round, [np.float32([-2.5, -0.5, 0.4, 0.5, 1.5, 2.5])], ()),
-    "clamp/dynamic": lambda: (lambda x: lax.clamp(-1.0, x, 0.5), [IMAGE], ["b"]),
+    "symbolic_shapes/clamp": lambda: (lambda x: lax.clamp(-1.0, x, 0.5), [IMAGE], ["b"]),
+    "symbolic_shapes/remainder": lambda: (lambda x: lax.rem(x, np.int32(3)), [np.int32(9 * IMAGE)], ["b"]),
+    "clamped_indices/points": lambda: (lambda x, i: x[i, i], [normal(4, 5), np.int32([-9, -1, 0, 4, 7])], ["h", "q"]),
+    "saturating_cast/far": lambda: (
+        lambda x: lax.convert_element_type(x, np.int32),
+        [np.float32([-3e38, -2.5, 2**31 - 128, 2**31, 1e19, np.nan])],
+        (),
+    ),
+    "where/bool": lambda: (lambda x: jnp.where(x > 0, x > 1, x < -1), [IMAGE], ()),
+    "where/int16": lambda: (lambda x: jnp.where(x > 0, x, np.int16(-300)), [np.int16(999 * IMAGE)], ()),
+    "where/select": lambda: (lambda x, y: lax.select(x > 0, y, y + y), [IMAGE, np.uint16(999 * abs(IMAGE))], ()),
     "platform_branch/default": lambda: (
-        lambda x: lax.platform_dependent(x, tpu=jnp.sin, default=jnp.cos),
+        lambda x: lax.platform_dependent(x, tpu=not_for_onnx, default=jnp.cos),
         [IMAGE],
         (),
     ),
-    "mixed_precision/nnx-linear": lambda: (nnx.Linear(2, 3, dtype=jnp.float16, rngs=nnx.Rngs(0)), [IMAGE], ()),
     "mixed_precision/nnx-norm": lambda: (nnx.LayerNorm(15, dtype=jnp.float16, rngs=nnx.Rngs(0)), [IMAGE[..., 0]], ()),
-    "mixed_precision/linen-dense": lambda: in_linen(linen.Dense(3), HALF),
     "mixed_precision/linen-norm": lambda: in_linen(linen.LayerNorm(dtype=jnp.float16), IMAGE[..., 0]),
 }
 
 
 def check(name):
     function, arrays, axes = CASES[name]()
-    in_float16 = "float16" in name or "precision" in name
-    Exported(function, arrays, axes).check(arrays, 1e-2 if in_float16 else 1e-5)
-
-
-def is_right(name):
-    try:
-        check(name)
-    except Exception:
-        return False
-    return True
-
-
-if __name__ == "__main__":
-    Exported(jnp.sin, [IMAGE]).check([IMAGE])  # So that no case fails only because nothing can be exported.
-    print(*filter(is_right, CASES))
+    patch, exported = name.split("/")[0], Exported(function, arrays, axes)
+    exported.check(arrays, {"mixed_precision": 1e-2, "saturating_cast": 0}.get(patch, 1e-5))
+    if name == "reshape/batch":
+        assert [node.op_type for node in exported.model.graph.node] == ["Reshape"]

@@ -1,7 +1,4 @@
-"""Exports a function to ONNX, checks the model in full, and runs it in onnxruntime.
-
-It leaves the import of `jax_deform.onnx` to the tests, one of which needs jax2onnx as it comes.
-"""
+"""Exports a function to ONNX, checks the model in full, and runs it in onnxruntime."""
 
 import jax
 import numpy as np

@@ -6,7 +6,7 @@ import numpy as np
 from jax2onnx.plugins.plugin_system import PrimitiveLeafPlugin, register_primitive
 
 from jax_deform.onnx._graph import Graph
-from jax_deform.onnx._mends.registry import Lowering, lowers
+from jax_deform.onnx._patches.registry import Lowering, lowers
 
 
 @register_primitive(jaxpr_primitive="platform_index")
@@ -17,7 +17,7 @@ class _PlatformIndex(PrimitiveLeafPlugin):
 
 
 @lowers("cond")
-def platform_branch(theirs: Lowering, ctx: Any, eqn: Any) -> Any:
+def platform_branch(theirs: Lowering, ctx: Any, eqn: Any) -> None:
     """jax2onnx would write every platform's branch into the model."""
     if (platforms := eqn.params.get("branches_platforms")) is None:
         return theirs(ctx, eqn)

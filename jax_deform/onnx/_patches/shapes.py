@@ -1,15 +1,24 @@
-"""Mends of what jax2onnx does with dynamic sizes."""
+"""Patches of what jax2onnx does with dynamic sizes."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import onnx_ir as ir
+from jax.export import is_symbolic_dim
 from jax2onnx.converter import ir_optimizations
 from jax2onnx.converter.lower_dimexpr import LowerDimExpr
 
 from jax_deform._core.arguments import is_static
 from jax_deform.onnx._graph import Graph
-from jax_deform.onnx._mends.registry import Lowering, lowers, replaces
+from jax_deform.onnx._patches.registry import Lowering, lowers, replaces
+
+
+@replaces(ir.Shape, "__init__")
+def symbolic_shapes(
+    theirs: Callable[..., None], shape: ir.Shape, sizes: Iterable, *others: Any, **keywords: Any
+) -> None:
+    """For `lax.rem` and others, jax2onnx puts JAX's dynamic sizes in a shape, which can only hold their names."""
+    theirs(shape, [str(size) if is_symbolic_dim(size) else size for size in sizes], *others, **keywords)
 
 
 @replaces(LowerDimExpr, "_lower_expr")
@@ -31,7 +40,7 @@ def reshape_pairs(theirs: Callable[..., bool], before: Any, after: Any) -> bool:
 
 
 @lowers("broadcast_in_dim")
-def broadcast(theirs: Lowering, ctx: Any, eqn: Any) -> Any:
+def broadcast(theirs: Lowering, ctx: Any, eqn: Any) -> None:
     """jax2onnx notes the size of a value's first axis, and would give it to a dynamic batch that `vmap` puts before."""
     shape, kept = eqn.params["shape"], eqn.params["broadcast_dimensions"]
     if is_static(*shape):
@@ -42,30 +51,20 @@ def broadcast(theirs: Lowering, ctx: Any, eqn: Any) -> Any:
     graph.bind(eqn.outvars[0], x.reshape(*(sizes.get(axis, 1) for axis in range(len(shape)))).broadcast_to(*shape))
 
 
-@lowers("slice")
-def crop(theirs: Lowering, ctx: Any, eqn: Any) -> Any:
-    """jax2onnx's fails where it stops short of the end of a dynamic axis."""
-    bounds = list(zip(eqn.params["start_indices"], eqn.params["limit_indices"], strict=True))
-    if is_static(*itertools.chain(*bounds)) or set(eqn.params["strides"] or [1]) != {1}:
-        return theirs(ctx, eqn)
-    graph = Graph(ctx)
-    x = graph.read(eqn.invars[0])
-    for axis, (start, stop) in enumerate(bounds):
-        x = x.slice(axis, start, stop)
-    graph.bind(eqn.outvars[0], x)
-
-
 @lowers("reshape")
-def reshape(theirs: Lowering, ctx: Any, eqn: Any) -> Any:
-    """jax2onnx's fails when a dynamic size is 0, as the number of boxes may be."""
-    if is_static(*eqn.outvars[0].aval.shape) or eqn.params["dimensions"] is not None:
+def reshape(theirs: Lowering, ctx: Any, eqn: Any) -> None:
+    """With a dynamic batch, jax2onnx computes each new shape as the model runs, in nodes that slow a ResNet down.
+
+    It also gives a product of dynamic sizes a new name each time, and its optimiser then misjudges a broadcast.
+    """
+    if is_static(*eqn.outvars[0].aval.shape):
         return theirs(ctx, eqn)
     graph = Graph(ctx)
-    graph.bind(eqn.outvars[0], graph.read(eqn.invars[0]))
+    graph.bind(eqn.outvars[0], graph.read(eqn.invars[0]).transpose(*eqn.params["dimensions"] or ()))
 
 
 @lowers("nnx.linear", "linen.dense")
-def dense(theirs: Lowering, ctx: Any, eqn: Any) -> Any:
+def dense(theirs: Lowering, ctx: Any, eqn: Any) -> None:
     """jax2onnx's fails when a dynamic size after the first is 0, as the number of boxes may be."""
     if is_static(*eqn.invars[0].aval.shape[1:]):
         return theirs(ctx, eqn)
@@ -73,11 +72,3 @@ def dense(theirs: Lowering, ctx: Any, eqn: Any) -> Any:
     x, kernel, *bias = (graph.read(variable, result.dtype) for variable in eqn.invars[: 2 + eqn.params["use_bias"]])
     y = graph.node("MatMul", x, kernel, shape=result.shape)
     graph.bind(eqn.outvars[0], sum(bias, y))
-
-
-@replaces(ir_optimizations, "_broadcast_shape_dims")
-def elementwise_shapes(theirs: Callable[..., Any], shapes: Sequence[tuple]) -> tuple:
-    """Where two names of a dynamic size meet, jax2onnx gives up, and a result keeps its first input's whole shape."""
-    axes = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
-    merged = [theirs([(size,) for size in sizes]) or (None,) for sizes in axes]
-    return tuple(size for (size,) in reversed(merged)) if shapes else theirs(shapes)

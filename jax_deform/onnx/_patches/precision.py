@@ -1,4 +1,4 @@
-"""Mends the Flax modules that our layers are built from, where a dtype is float16 or bfloat16."""
+"""Patches the Flax modules that our layers are built from, where a dtype is float16 or bfloat16."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +8,10 @@ from jax import Array
 from jax2onnx.plugins._patching import MonkeyPatchSpec
 from jax2onnx.plugins.plugin_system import PLUGIN_REGISTRY
 
-from jax_deform.onnx._mends.registry import replaces
+from jax_deform.onnx._patches.registry import replaces
 
 
-@replaces(type(PLUGIN_REGISTRY["nnx.linear"]), "binding_specs")
 @replaces(type(PLUGIN_REGISTRY["nnx.layer_norm"]), "binding_specs")
-@replaces(type(PLUGIN_REGISTRY["linen.dense"]), "binding_specs")
 @replaces(type(PLUGIN_REGISTRY["linen.layer_norm"]), "binding_specs")
 def mixed_precision(theirs: Callable[[], list]) -> list:
     """jax2onnx's stand-in for a module's call computes in the input's dtype, whatever the module's own dtypes are."""

@@ -1,11 +1,11 @@
-"""Mends jax2onnx's record of which variables of a JAX program are constants."""
+"""Patches jax2onnx's record of which variables of a JAX program are constants."""
 
 from collections.abc import Callable
 from typing import Any
 
 from jax2onnx.converter.ir_constants import ConstantFolder
 
-from jax_deform.onnx._mends.registry import replaces
+from jax_deform.onnx._patches.registry import replaces
 
 
 @replaces(ConstantFolder, "register_const")
