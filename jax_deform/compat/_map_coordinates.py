@@ -137,7 +137,8 @@ def _sample(
     offset = positions.reshape(*geometry.output_shape, geometry.rank)
     x = whole_examples(image if image.dtype in FLOAT_DTYPES else image.astype(dtype), 0)
     operands = GatherOperands(x, jnp.expand_dims(offset, (-2, -3)))
-    placement: Placement = "any" if order else "whole"
+    # A blend of integers or booleans is rounded afterwards, which would turn a small error into a whole one.
+    placement: Placement = "whole" if order == 0 else "any" if image.dtype in FLOAT_DTYPES else "exact"
     y = gather(
         geometry, operands, pixels, implementation=implementation, reproducible=reproducible, placement=placement
     )

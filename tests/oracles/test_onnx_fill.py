@@ -60,6 +60,19 @@ def test_map_coordinates_of_a_dynamic_image_at_dynamic_points(mode):
         assert_close(exported(image, *axes), ndimage.map_coordinates(image, axes, 1, mode))
 
 
+@pytest.mark.parametrize(
+    "image",
+    [np.bool_([1, 0, 1, 0, 1, 0, 1]), np.int32([2**22, 0, 2**22, 0, 2**22, 0, 2**22]), np.uint8([0, 1] * 320)],
+    ids=["bool", "int32", "uint8"],
+)
+def test_map_coordinates_blends_labels_exactly(image):
+    """Whole positions read their pixel. Halves give the mean, rounded away from zero."""
+    positions = np.arange(2 * len(image) - 1, dtype=np.float32) / 2
+    y = Exported(lambda x, axis: compat.map_coordinates(x, [axis], 1), [image, positions])(image, positions)
+    np.testing.assert_array_equal(y[::2], image, strict=True)
+    np.testing.assert_array_equal(y[1::2], np.ceil(image[:-1] / 2 + image[1:] / 2).astype(image.dtype))
+
+
 @pytest.mark.parametrize(("order", "mode"), [(1, "constant"), (0, "mirror")])
 def test_map_coordinates_over_channels(order, mode):
     def function(image, rows, columns):
