@@ -1,6 +1,5 @@
 """What every page of results has: tables, and the name of the hardware."""
 
-import os
 import platform
 import re
 from collections.abc import Iterable, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 import jax
 
 from jax_deform._backends import cpu
+from jax_deform._backends.cores import usable_cores
 
 
 def hardware() -> str:
@@ -17,7 +17,7 @@ def hardware() -> str:
     info = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
     fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", info, re.MULTILINE))
     name = "{model name} (family {cpu family}, model {model})".format(**fields) if fields else platform.machine()
-    return f"{os.cpu_count()} cores of {name}, with the {cpu.extension.instruction_set} kernels"
+    return f"{usable_cores()} cores of {name}, with the {cpu.extension.instruction_set} kernels"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_deform._core.arguments import Ints
+from jax_deform._core.wide_integers import check_integers_fit
 
 FLOAT_DTYPES = tuple(map(jnp.dtype, ("float32", "float64", "bfloat16", "float16")))
 
@@ -48,6 +49,7 @@ def channel_advice(name: str, axes_after: int = 0) -> str:
 
 def real_array(name: str, value: Any) -> Array:
     """`value` as an array of integers or of a supported float dtype."""
+    check_integers_fit(name, value)
     try:
         array = jnp.asarray(value)
     except (TypeError, ValueError) as error:

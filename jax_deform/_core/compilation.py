@@ -84,8 +84,8 @@ def _number(name: str, value: Any) -> Any:
 
 def _array(name: str, value: Any) -> Any:
     """A NumPy array goes to `jit` as it is, since converting it first would compile one more program for each shape."""
-    check_integers_fit(name, value)
     if type(value) is np.ndarray and (value.dtype.kind in "biu" or value.dtype in FLOAT_DTYPES):
+        check_integers_fit(name, value)
         return value
     return real_array(name, value)
 

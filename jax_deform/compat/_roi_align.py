@@ -13,7 +13,6 @@ from jax_deform._core.arrays import Batch, accumulation_dtype, constant, paramet
 from jax_deform._core.compilation import one_program
 from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_PIXELS, check_limit
 from jax_deform._core.nans import nan_unless
-from jax_deform._core.wide_integers import check_integers_fit
 from jax_deform._ops.roi import align_regions
 
 
@@ -81,7 +80,6 @@ def _has_an_entry_for_each_image(boxes: Any) -> TypeGuard[Sequence[Any]]:
 
 
 def _boxes_of_image(index: int, entry: Any) -> Array:
-    check_integers_fit(f"boxes[{index}]", entry)
     boxes = parameter(f"boxes[{index}]", entry)
     if boxes.shape == (0,):
         return boxes.reshape(0, 4)

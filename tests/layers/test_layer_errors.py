@@ -194,3 +194,11 @@ def test_an_array_is_no_out_sharding():
 def test_a_limit_is_met_before_any_parameter_is_made(name, options, framework):
     with pytest.raises(ValueError, match="past the limit"):
         LAYERS[name].but(**options).init(framework)  # Not traced, so a parameter would take gigabytes.
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_integers_past_32_bits_are_refused_and_never_cut(name):
+    layer = LAYERS[name]
+    x, *others = layer.inputs
+    with pytest.raises(ValueError, match="holds 4,294,967,301, but without x64"):
+        layer.apply("linen", layer.random_parameters(), np.full(x.shape, 2**32 + 5, np.int64), *others)
