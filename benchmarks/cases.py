@@ -65,9 +65,8 @@ class Conv(Case):
 
     def as_predictor(self, x: Array, kernel: Array) -> Array:
         """The plain convolution as a layer runs its predictor."""
-        offset = np.zeros((1,) * x.ndim + (self.size ** len(self.shape), len(self.shape)), np.float32)
         options = {"precision": None, "implementation": "native", "reproducible": False, "predictor": True}
-        return convolve(x, offset, kernel, None, None, (1, "SAME"), 1, **options)
+        return convolve(x, None, kernel, None, None, (1, "SAME"), 1, **options)
 
     @property
     def predictor(self) -> Self:

@@ -19,7 +19,8 @@ Sampling BindSampling(const Geometry& geometry, const Batch& batch, const Sampli
   RequireGradientOf(buffers.offset, buffers.doffset);
   RequireGradientOf(buffers.mask, buffers.dmask);
 
-  const int64_t channels = (buffers.x ? buffers.x : buffers.dx).FromEnd(1), groups = buffers.offset.FromEnd(3);
+  const int64_t channels = (buffers.x ? buffers.x : buffers.dx).FromEnd(1);
+  const int64_t groups = buffers.offset ? buffers.offset.FromEnd(3) : 1;
   Require(channels >= 1 && channels <= kMaxColumn / geometry.taps, "taps times channels must lie between 1 and ",
           kMaxColumn, ", got ", geometry.taps, " taps and ", channels, " channels");
   Require(groups >= 1 && channels % groups == 0, "the offset groups must divide the channels, got ", groups, " and ",

@@ -7,6 +7,7 @@
 namespace jax_deform {
 
 struct SamplingBuffers {
+  // Only the CPU's plain convolution has no offset.
   Buffer x, offset, mask;     // (*batch, pixels, C), (*batch, *out, G, K, n) and optionally (*batch, *out, G, K)
   Buffer dx, doffset, dmask;  // all optional; x may be absent if dx alone is wanted
 };

@@ -12,7 +12,7 @@ struct Step {
   Results results;
 };
 
-// The passes that run a call if none gives up, and if an offset that all windows share is zero. Reads no buffer.
+// The passes that run a call if none gives up. Reads no buffer.
 std::vector<Step> Plan(const Problem& problem, const InstructionSet& instructions);
 
 // Enough for any values in the buffers, and for as many threads as a machine with `cores` cores has. Reads no buffer.

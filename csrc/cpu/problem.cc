@@ -5,8 +5,10 @@ namespace {
 
 Problem Bind(const Geometry& geometry, const Buffers& b, Options options, bool forward) {
   const SamplingBuffers& s = b.sampling;
-  const Batch batch(BatchRank(geometry, s.offset), {&s.x, &s.dx, &s.offset, &s.mask, &b.kernel, &b.bias, &b.y},
-                    b.kernel);
+  Require(s.offset || (b.kernel.dims.size() >= 3 && !s.mask && geometry.level_count == 1 && geometry.slopes == 0),
+          "a call without an offset is a plain convolution: it needs a kernel, and has no mask, levels or derivatives");
+  const size_t batch_rank = s.offset ? BatchRank(geometry, s.offset) : b.kernel.dims.size() - 3;
+  const Batch batch(batch_rank, {&s.x, &s.dx, &s.offset, &s.mask, &b.kernel, &b.bias, &b.y}, b.kernel);
   const Sampling sampling = BindSampling(geometry, batch, s);
   const int channels = sampling.channels;
   const int64_t features = b.kernel ? b.kernel.FromEnd(1) : channels, width = b.kernel ? b.kernel.FromEnd(2) : channels;

@@ -47,9 +47,10 @@ struct Problem : Sampling {
   int64_t run_length;  // consecutive images that share a kernel
   Operand kernel, bias, y, dkernel, dbias;
   Options options;
-  bool forward;        // Otherwise `y` is the cotangent.
-  bool plain = false;  // whether every offset is zero and there is no mask, as the chooser found
+  bool forward;  // Otherwise `y` is the cotangent.
 
+  // A plain convolution has no offset and no mask, so each tap reads the one pixel under it.
+  bool plain() const { return !offset; }
   int64_t run_pixels() const { return run_length * geometry.output_pixels; }
   Results results() const;
   // The same call with fewer gradients.

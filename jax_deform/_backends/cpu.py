@@ -1,4 +1,7 @@
-"""The CPU back end: one fused handler for each pass. To the handlers, `gather` is a `conv` without a kernel."""
+"""The CPU back end: one fused handler for each pass.
+
+To the handlers, `gather` is a `conv` without a kernel, and `plain_conv` is a `conv` without an offset.
+"""
 
 import math
 from collections.abc import Sequence
@@ -27,6 +30,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 makes_custom_calls = True
+has_plain_conv_kernels = True
 problem: str | None = None
 # A workspace has room for a thread on each usable core, or for this many threads if a benchmark simulates a machine.
 # Any pool of threads runs in any workspace, with the same bits.
@@ -67,8 +71,8 @@ def _backward(
     return Gradients(*_run("jax_deform_cpu_backward", call, batch, inputs | {"cotangent": cotangent}, results))
 
 
-gather = conv = _forward
-gather_gradients = conv_gradients = _backward
+gather = conv = plain_conv = _forward
+gather_gradients = conv_gradients = plain_conv_gradients = _backward
 
 
 def pool(call: Call, operands: PoolOperands, y: ShapeDtypeStruct) -> Array:

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from jax import Array, ShapeDtypeStruct
 
-from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients
+from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients, PlainConvOperands
 from jax_deform._core.regions import PoolOperands
 
 
@@ -24,6 +24,10 @@ class Backend(Protocol):
         """If False, an operand of a forward pass may be 1 along the shard axes too."""
 
     @property
+    def has_plain_conv_kernels(self) -> bool:
+        """If False, `plain_conv` is XLA's convolution. XLA divides that among devices, so it gets no shard axes."""
+
+    @property
     def problem(self) -> str | None:
         """Why this installation cannot use the back end, and what to do about it."""
 
@@ -37,6 +41,12 @@ class Backend(Protocol):
 
     def conv_gradients(
         self, call: Call, operands: ConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
+    ) -> Gradients[Array]: ...
+
+    def plain_conv(self, call: Call, operands: PlainConvOperands, y: ShapeDtypeStruct) -> Array: ...
+
+    def plain_conv_gradients(
+        self, call: Call, operands: PlainConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
     ) -> Gradients[Array]: ...
 
     def pool(self, call: Call, operands: PoolOperands, y: ShapeDtypeStruct) -> Array:

@@ -14,9 +14,10 @@ NATIVE: dict[str, Backend] = {
 }
 
 
-def choose(platform: str, implementation: Implementation | None) -> Backend:
+def choose(platform: str, implementation: Implementation | None, exporting: bool) -> Backend:
+    """An export must run without this package, so it keeps the custom calls only if "native" asks for them."""
     native = NATIVE.get(platform)
-    if implementation == "xla":
+    if implementation == "xla" or (implementation is None and exporting):
         return xla
     if native and native.problem is None:
         return native

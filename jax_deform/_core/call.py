@@ -1,4 +1,4 @@
-"""The description of one call of `gather`, `conv` or `pool`: what is static, and the arrays.
+"""The description of one call of an operation: what is static, and the arrays.
 
 Every array is `(*batch, *example)` with the same number of batch axes, any of which may be 1. The shapes below are of
 one example, where `out` is `geometry.output_shape`. Each axis of `out` may be 1 in offset and mask.
@@ -44,8 +44,16 @@ class ConvOperands(NamedTuple):
         return GatherOperands(self.x, self.offset, self.mask)
 
 
-Operands = GatherOperands | ConvOperands | PoolOperands
-OperandsT = TypeVar("OperandsT", GatherOperands, ConvOperands, PoolOperands)
+class PlainConvOperands(NamedTuple):
+    """`plain_conv` is `conv` with no offset and no mask, so each tap reads the one pixel under it."""
+
+    x: Array
+    kernel: Array
+    bias: Array | None = None
+
+
+Operands = GatherOperands | ConvOperands | PlainConvOperands | PoolOperands
+OperandsT = TypeVar("OperandsT", GatherOperands, ConvOperands, PlainConvOperands, PoolOperands)
 
 
 class Gradients(NamedTuple, Generic[T_co]):
@@ -89,6 +97,8 @@ class Call:
         return dataclasses.replace(self, pooling=dataclasses.replace(self.pooling, **changes))
 
     def batch_rank(self, operands: Operands | Gradients) -> int:
+        if isinstance(operands, PlainConvOperands):
+            return operands.kernel.ndim - 3
         assert operands.offset is not None
         return operands.offset.ndim - self.geometry.rank - 3
 

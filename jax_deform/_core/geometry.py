@@ -78,6 +78,7 @@ class Geometry:
     # A sample is the interpolation's derivative of this order along each axis. Tangents are made of such samples.
     derivatives: Ints
     cubic: bool = False  # Only `gather` can be cubic.
+    pad_high: Ints = ()  # Of a moving window. The kernels need only `output_shape`, but XLA's convolution needs this.
 
     def __post_init__(self) -> None:
         for what, size, limit in self.limits():
@@ -124,9 +125,10 @@ class Geometry:
         if any(is_static(size) and size < 0 for size in padded):
             raise ValueError(f"padding {pads} removes more than the whole input of spatial shape {input_shape}")
         output_shape = tuple(max_dim((n - span) // s + 1, 0) for n, span, s in zip(padded, spans, strides, strict=True))
-        pad_low = tuple(low for low, _ in pads)
+        pad_low, pad_high = zip(*pads, strict=True)
         names, taps = boundaries(boundary, rank), (math.prod(kernel_shape),)
-        return cls((input_shape,), taps, output_shape, kernel_shape, strides, pad_low, dilation, names, (0,) * rank)
+        window = kernel_shape, strides, pad_low, dilation
+        return cls((input_shape,), taps, output_shape, *window, names, (0,) * rank, pad_high=pad_high)
 
     @classmethod
     def points(cls, levels: Sequence[Ints], queries: int, points: Ints, boundary: Boundary = "zeros") -> Self:
@@ -153,6 +155,11 @@ class Geometry:
         return math.prod(self.kernel_shape)
 
     @property
+    def spans(self) -> Ints:
+        """How many pixels the dilated window covers along each axis."""
+        return tuple((taps - 1) * step + 1 for taps, step in zip(self.kernel_shape, self.dilation, strict=True))
+
+    @property
     def input_pixels(self) -> int:
         return sum(map(math.prod, self.levels))
 
@@ -176,4 +183,4 @@ class Geometry:
                 f' output of {self.output_shape}: pass implementation="xla" to export with these symbolic sizes'
             )
         fields = dataclasses.asdict(self) | {"boundary": [BOUNDARIES.index(name) for name in self.boundary]}
-        return {name: np.array(value, np.int64).ravel() for name, value in fields.items()}
+        return {name: np.array(value, np.int64).ravel() for name, value in fields.items() if name != "pad_high"}

@@ -1,5 +1,7 @@
 """The weights of the pixels that a sample reads along one axis, and how an image repeats past its edges."""
 
+import jax.numpy as jnp
+from jax import Array
 from jax.core import max_dim
 
 # Each pixel's weight as a polynomial in the position's fraction, highest power first. The cubic is Keys', a = -0.75.
@@ -13,5 +15,13 @@ def repeats(boundary: str) -> bool:
 
 
 def period(boundary: str, size: int) -> int:
-    """After how many pixels an axis of `size` pixels repeats, under a boundary that wraps or mirrors it."""
-    return {"wrap": size, "reflect": max_dim(2 * size - 2, 1), "symmetric": 2 * size}[boundary]
+    """After how many pixels an axis of `size` pixels repeats. Under a boundary that does not repeat, this is `size`."""
+    return {"reflect": max_dim(2 * size - 2, 1), "symmetric": 2 * size}.get(boundary, size)
+
+
+def pixel_at(boundary: str, positions: Array, size: Array, period: Array) -> Array:
+    """The pixel that each whole position reads. Outside a "zeros" axis, the caller must ignore the answer."""
+    if not repeats(boundary):
+        return jnp.clip(positions, 0, size - 1)
+    positions = positions % period
+    return jnp.where(positions < size, positions, period - positions - int(boundary == "symmetric"))

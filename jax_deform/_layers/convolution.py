@@ -80,11 +80,6 @@ class Convolution(Definition):
         self.check_width(in_features)
         return (*self.kernel_size, in_features // self.feature_group_count, self.out_features)
 
-    def _widened(self, kernel: jax.Array) -> jax.Array:
-        """The operators have no `preferred_element_type`, but a kernel in a wider dtype widens their result."""
-        preferred = self.preferred_element_type
-        return kernel if preferred is None else kernel.astype(_wider(kernel.dtype, preferred))
-
     def _result(self, y: jax.Array, bias: jax.Array | None) -> jax.Array:
         """`y` in the dtype that Flax gives it."""
         if (preferred := self.preferred_element_type) is None:
@@ -105,7 +100,7 @@ class EquiConv(Convolution):
     def apply(self, x: jax.Array, kernel: jax.Array, bias: jax.Array | None) -> jax.Array:
         y = equi_conv(
             x,
-            self._widened(kernel),
+            widened(kernel, self.preferred_element_type),
             bias,
             strides=self.strides,
             feature_group_count=self.feature_group_count,
@@ -113,6 +108,11 @@ class EquiConv(Convolution):
             **self.operator_keywords,
         )
         return self._result(y, bias)
+
+
+def widened(kernel: jax.Array, preferred_element_type: DTypeLike | None) -> jax.Array:
+    """The operators have no `preferred_element_type`, but a kernel in a wider dtype widens their result."""
+    return kernel if preferred_element_type is None else kernel.astype(_wider(kernel.dtype, preferred_element_type))
 
 
 def _wider(a: DTypeLike, b: DTypeLike) -> DTypeLike:

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 from jax_deform._core.arguments import flag, real_number
 from jax_deform._core.geometry import boundaries
 from jax_deform._core.interpolation import repeats
-from jax_deform._layers.convolution import ConvArguments
+from jax_deform._layers.convolution import ConvArguments, widened
 from jax_deform._layers.options import DeformOptions, DepthOptions
 from jax_deform._layers.predicting import OffsetAndMask, PredictingConvolution
 from jax_deform._layers.sublayers import PADDING_BOUNDARIES
@@ -36,7 +36,7 @@ class DeformConv(PredictingConvolution):
         y = deform_conv(
             x,
             offset,
-            self._widened(kernel),
+            widened(kernel, self.preferred_element_type),
             bias,
             mask=mask,
             strides=self.strides,
@@ -66,7 +66,7 @@ class DepthDeformConv(PredictingConvolution):
             x,
             depth,
             offset,
-            self._widened(kernel),
+            widened(kernel, self.preferred_element_type),
             bias,
             mask=mask,
             alpha=self.alpha,

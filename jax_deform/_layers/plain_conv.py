@@ -1,4 +1,4 @@
-"""Chooses what runs the plain convolutions inside layers: predictors and depthwise convolutions.
+"""Runs the plain convolutions inside layers, which are predictors and depthwise convolutions, on our own operation.
 
 A hook is a function that Flax's `Conv` calls in place of `lax.conv_general_dilated`. The Haiku layers call one too.
 """
@@ -11,27 +11,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
-from jax_deform._core.arguments import Ints
-from jax_deform._core.arrays import FLOAT_DTYPES
+from jax_deform._core.arguments import Implementation, Ints
 from jax_deform._core.compilation import one_program
 from jax_deform._core.limits import MAX_COLUMN
+from jax_deform._layers.convolution import widened
 from jax_deform._layers.definition import Definition
 from jax_deform._layers.sublayers import Padding
-from jax_deform._layers.xla_conv import xla_conv
 from jax_deform._ops.conv import convolve
 
 ConvHook = Callable[..., jax.Array]
 
 
-def fastest_conv(definition: Definition) -> ConvHook:
-    """The hook for a layer's own call. `offsets()` uses `xla_conv` instead, so as to export without a custom call."""
-    if definition.implementation == "xla":
-        return xla_conv
-    return functools.partial(_native_if_possible, predictor=definition.may_mix_pixels)
+def hook_for(definition: Definition) -> ConvHook:
+    """The hook with which a layer runs its sublayers."""
+    return functools.partial(plain_conv, implementation=definition.implementation, predictor=definition.may_mix_pixels)
 
 
-def _native_if_possible(
+@one_program(arrays=("x", "kernel"))
+def plain_conv(
     x: jax.Array,
     kernel: jax.Array,
     strides: Ints,
@@ -42,62 +41,22 @@ def _native_if_possible(
     dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     precision: lax.PrecisionLike,
-    predictor: bool,
-    **others: Any,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    implementation: Implementation | None = "xla",
+    predictor: bool = False,
 ) -> jax.Array:
-    """Falls back on XLA for what `deform_conv` cannot do, such as an input dilation that a user set on a sublayer."""
-    hook: ConvHook = functools.partial(_by_platform, predictor=predictor)
-    if (
-        set(lhs_dilation) != {1}
-        or any(value is not None for value in others.values())
-        or x.dtype != kernel.dtype
-        or x.dtype not in FLOAT_DTYPES
-        or math.prod(kernel.shape[:-2]) * max(x.shape[-1], kernel.shape[-1]) > MAX_COLUMN
-    ):
-        hook = functools.partial(xla_conv, lhs_dilation=lhs_dilation, **others)
-    return hook(
-        x,
-        kernel,
-        strides,
-        padding,
-        rhs_dilation=rhs_dilation,
-        dimension_numbers=dimension_numbers,
-        feature_group_count=feature_group_count,
-        precision=precision,
-    )
+    """The hook itself. Both frameworks' `dimension_numbers` always say that channels are last.
 
-
-@one_program(arrays=("x", "kernel"))
-def _by_platform(
-    x: jax.Array,
-    kernel: jax.Array,
-    strides: Ints,
-    padding: Padding,
-    *,
-    rhs_dilation: Ints,
-    dimension_numbers: lax.ConvDimensionNumbers,
-    feature_group_count: int,
-    precision: lax.PrecisionLike,
-    predictor: bool,
-) -> jax.Array:
-    """The native kernels on the CPU, where they are faster, and XLA's convolution on every other platform."""
-
-    def native(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        # Given one all-zero offset that every pixel shares, the kernels skip interpolation and convolve plainly.
-        offset = jnp.zeros((1,) * x.ndim + (math.prod(kernel.shape[:-2]), len(strides)), jnp.float32)
-        options = {"precision": precision, "implementation": None, "reproducible": False, "predictor": predictor}
-        return convolve(x, offset, kernel, None, None, (strides, padding, rhs_dilation), feature_group_count, **options)
-
-    def xla(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        return xla_conv(
-            x,
-            kernel,
-            strides,
-            padding,
-            rhs_dilation=rhs_dilation,
-            dimension_numbers=dimension_numbers,
-            feature_group_count=feature_group_count,
-            precision=precision,
-        )
-
-    return lax.platform_dependent(x, kernel, cpu=native, default=xla)
+    With its defaults it makes no custom call. So it suits a sublayer that a user calls or wraps, where the layer's own
+    `implementation` is not known.
+    """
+    if set(lhs_dilation) != {1}:  # A user may set this on a sublayer. Padding applies to the dilated image.
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, step - 1) for step in (1, *lhs_dilation, 1)])
+    if math.prod(kernel.shape[:-2]) * max(x.shape[-1], kernel.shape[-1]) > MAX_COLUMN:
+        implementation = "xla"  # A predictor has more outputs than its layer, so it alone may be past the limit.
+    kernel, window = widened(kernel, preferred_element_type), (strides, padding, rhs_dilation)
+    options = {"precision": precision, "implementation": implementation, "reproducible": False, "predictor": predictor}
+    y = convolve(x, None, kernel, None, None, window, feature_group_count, **options)
+    y = y if preferred_element_type is None else y.astype(preferred_element_type)
+    return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)

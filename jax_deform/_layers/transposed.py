@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_deform._core.arguments import IntOrInts, Ints, is_static, per_axis
 from jax_deform._core.arrays import check_divides
 from jax_deform._core.geometry import boundaries
-from jax_deform._layers.convolution import ConvArguments
+from jax_deform._layers.convolution import ConvArguments, widened
 from jax_deform._layers.options import DeformOptions
 from jax_deform._layers.predicting import OffsetAndMask, PredictingConvolution
 from jax_deform._layers.sublayers import ZEROS, Conv, Padding
@@ -79,7 +79,7 @@ class DeformConvTranspose(PredictingConvolution):
         y = deform_conv_transpose(
             x,
             offset,
-            self._widened(kernel),
+            widened(kernel, self.preferred_element_type),
             bias,
             output_shape=output_shape,
             mask=mask,

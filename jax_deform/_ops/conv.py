@@ -18,11 +18,11 @@ from jax_deform._core.arrays import (
     promoted,
     spatial_axes,
 )
-from jax_deform._core.call import ConvOperands
+from jax_deform._core.call import ConvOperands, PlainConvOperands
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Boundary, Geometry, Padding
 from jax_deform._ops.window import expose_lost_taps, window_operands
-from jax_deform._primitives.operations import conv, conv_transpose
+from jax_deform._primitives.operations import conv, conv_transpose, plain_conv
 
 
 def kernel_array(value: Any, feature_group_count: Any, ranks: tuple[int, ...] = (1, 2, 3)) -> tuple[Array, int]:
@@ -65,7 +65,7 @@ def _flat_kernel(batch: Batch, kernel: Array) -> Array:
 @one_program(arrays=("x", "offset", "kernel", "bias", "mask"))
 def deform_conv(
     x: ArrayLike,
-    offset: ArrayLike,
+    offset: ArrayLike | None,
     kernel: ArrayLike,
     bias: ArrayLike | None = None,
     *,
@@ -79,7 +79,7 @@ def deform_conv(
     implementation: str | None = None,
     reproducible: bool = False,
 ) -> Array:
-    """Deformable convolution in 1, 2 or 3 dimensions. With zero offsets it is the plain convolution.
+    """Deformable convolution in 1, 2 or 3 dimensions. With zero offsets, or none, it is the plain convolution.
 
     Tap `k` of output pixel `q` reads `x` at `q * strides - pad_low + k * kernel_dilation + offset[q, g, k]`, by
     multilinear interpolation. `K` taps are in row-major order, and channel `c` is in offset group `c // (C / G)`.
@@ -87,7 +87,8 @@ def deform_conv(
     Args:
         x: `(*batch, *in, C)`: the input, with `n` spatial axes and `C` channels.
         offset: `(*batch, *out, G, K, n)`: how far each tap of each group moves, in pixels and array-axis order, so (dy,
-            dx) in 2-D. `G` divides `C`. Batch and `out` axes may be 1.
+            dx) in 2-D. `G` divides `C`. Batch and `out` axes may be 1. None gives the plain convolution, which is
+            faster than zero offsets, and takes no `mask`.
         kernel: `(*k, C / feature_group_count, O)`: the weights. Its rank gives `n`, and `K` is the product of `k`.
         bias: `(O,)`, added to every output pixel, or None.
         mask: `(*batch, *out, G, K)`, multiplying each sample as it is; None means ones. Batch and `out` axes may be 1.
@@ -117,6 +118,8 @@ def deform_conv(
         >>> one_right = offset + jnp.array([0.0, 1.0])  # Three taps now read zeros outside the image.
         >>> deform_conv(x, one_right, kernel, padding="VALID").item()
         27.0
+        >>> deform_conv(x, None, kernel, padding="VALID").item()  # The plain convolution.
+        36.0
     """
     window = strides, padding, kernel_dilation, boundary
     options = {"precision": precision, "implementation": implementation, "reproducible": reproducible}
@@ -131,10 +134,17 @@ def convolve(
     batch, x, kernel, bias = conv_data(x, kernel, bias, groups)
     channels = x.shape[-1]
     geometry = Geometry.window(batch.example_shape[:-1], kernel.shape[:-2], *window)
-    offset, mask = window_operands(batch, geometry, channels, offset, mask)
     x, bias = batch.reshape(x, geometry.input_pixels, channels), None if bias is None else batch.shared(bias)
-    operands = ConvOperands(x, offset, mask, _flat_kernel(batch, kernel), bias)
-    return conv(geometry, operands, feature_groups=groups, **options)
+    kernel = _flat_kernel(batch, kernel)
+    if offset is not None:
+        offset, mask = window_operands(batch, geometry, channels, offset, mask)
+        return conv(geometry, ConvOperands(x, offset, mask, kernel, bias), feature_groups=groups, **options)
+    if mask is not None:
+        raise ValueError(
+            f"mask must be None when offset is None, got shape {mask.shape}. To scale taps that do not move, pass"
+            f" offset=jnp.zeros((*mask.shape, {geometry.rank}))"
+        )
+    return plain_conv(geometry, PlainConvOperands(x, kernel, bias), feature_groups=groups, **options)
 
 
 @one_program(arrays=("x", "offset", "kernel", "bias", "mask"))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_deform._core.arrays import accumulation_dtype, sum_to
-from jax_deform._core.call import Call, ConvOperands, Gradients, Operands
+from jax_deform._core.call import Call, ConvOperands, Gradients, Operands, PlainConvOperands
 from jax_deform._core.regions import box_size
 from jax_deform._primitives.operation import Operation
 
@@ -30,20 +30,22 @@ class _Term(NamedTuple):
 
 def _terms(operation: Operation, operands: Operands, tangents: Gradients[Array]) -> Iterator[_Term]:
     """The terms' results add up to the tangent of the operation's result, leaving out the bias's tangent."""
-    if isinstance(operands, ConvOperands):
+    if isinstance(operands, ConvOperands | PlainConvOperands):
         operands = operands._replace(bias=None)
     for name in ("x", "mask", "kernel"):
         if (tangent := getattr(tangents, name)) is not None:
             yield _Term(operation, operands._replace(**{name: tangent}), replaced=name)
+    if isinstance(operands, PlainConvOperands):
+        return
     mask = operands.mask
     dtype = accumulation_dtype(operands.x, operands.offset if mask is None else mask)
-    for call, distance in _motions(operation.call, operands, tangents):
+    for call, distance in _motions(operation.call, operands.offset.shape[-3], tangents):
         motion = distance.astype(dtype)
         moved = operands._replace(mask=motion if mask is None else mask.astype(dtype) * motion)
         yield _Term(dataclasses.replace(operation, call=call), moved, motion=motion)
 
 
-def _motions(call: Call, operands: Operands, tangents: Gradients[Array]) -> Iterator[tuple[Call, Array]]:
+def _motions(call: Call, groups: int, tangents: Gradients[Array]) -> Iterator[tuple[Call, Array]]:
     """For each way in which the samples move: the call that samples the slopes, and the distance in a mask's shape."""
     geometry = call.geometry
     for axis in (axis for axis, order in enumerate(geometry.derivatives) if order < geometry.degree):
@@ -54,7 +56,7 @@ def _motions(call: Call, operands: Operands, tangents: Gradients[Array]) -> Iter
         if tangents.grid is not None and call.pooling is not None:
             in_size = tuple(flag or other == axis for other, flag in enumerate(call.pooling.in_size))
             growth = box_size(tangents.grid)[..., axis]
-            yield slopes.with_pooling(in_size=in_size), jnp.concatenate([growth] * operands.offset.shape[-3], -2)
+            yield slopes.with_pooling(in_size=in_size), jnp.concatenate([growth] * groups, -2)
 
 
 def _total(parts: Sequence[Array]) -> Array:
@@ -84,8 +86,8 @@ def of_gradients(
     for term in _terms(operation, operands, tangents):
         if names := tuple(name for name in wanted if name not in (term.replaced, "bias")):
             part = backward(term.operation, term.operands, cotangent, names)
-            if term.motion is not None and part.mask is not None and operands.mask is not None:
-                part = part._replace(mask=sum_to(part.mask * term.motion, operands.mask.shape))
+            if term.motion is not None and part.mask is not None and (mask := Gradients.of(operands).mask) is not None:
+                part = part._replace(mask=sum_to(part.mask * term.motion, mask.shape))
             parts.append(part)
 
     def total(name: str) -> Array:

@@ -23,6 +23,10 @@ class Operation(abc.ABC, Generic[OperandsT]):
     def __repr__(self) -> str:
         return self.name
 
+    def needs_shard_axes(self, backend: Backend) -> bool:
+        """Whether XLA needs the layout of `shards.py` to divide this operation's batch among devices."""
+        return True
+
     @abc.abstractmethod
     def result_shape(self, operands: OperandsT) -> Ints:
         """The shape of one example's result."""

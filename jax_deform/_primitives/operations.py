@@ -1,4 +1,4 @@
-"""The operations that every operator reduces to: `gather`, `conv`, their adjoints, and `pool`.
+"""The operations that every operator reduces to: `gather`, `conv`, their adjoints, `plain_conv` and `pool`.
 
 `jax_deform._core.call` and `regions` give the operands' shapes.
 """
@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jax_deform._backends.protocol import Backend
 from jax_deform._core.arguments import Ints, checked_implementation, flag, matmul_precision
-from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients, Placement
+from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients, Placement, PlainConvOperands
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.limits import check_column
 from jax_deform._core.regions import Pooling, PoolOperands
@@ -59,12 +59,28 @@ def conv(
     precision: lax.PrecisionLike,
     implementation: str | None,
     reproducible: bool,
-    predictor: bool = False,
 ) -> Array:
     """The weighted samples times a kernel, plus a bias."""
     call = _conv_call(geometry, operands.kernel, feature_groups, precision, reproducible)
-    call = dataclasses.replace(call, predictor=predictor)
     return rules.apply(_Conv(call, checked_implementation(implementation)), operands)
+
+
+def plain_conv(
+    geometry: Geometry,
+    operands: PlainConvOperands,
+    *,
+    feature_groups: int,
+    precision: lax.PrecisionLike,
+    implementation: str | None,
+    reproducible: bool,
+    predictor: bool = False,
+) -> Array:
+    """What `conv` gives with zero offsets and no mask."""
+    call = Call(geometry, feature_groups, matmul_precision(precision), flag("reproducible", reproducible))
+    operation = _PlainConv(dataclasses.replace(call, predictor=predictor), checked_implementation(implementation))
+    if operation.implementation != "xla":  # XLA's convolution has no such limit.
+        _check_columns(geometry, operands.kernel, feature_groups)
+    return rules.apply(operation, operands)
 
 
 def conv_transpose(
@@ -92,8 +108,12 @@ def pool(
 def _conv_call(
     geometry: Geometry, kernel: Array, feature_groups: int, precision: lax.PrecisionLike, reproducible: bool
 ) -> Call:
-    check_column(geometry.taps, max(kernel.shape[-2] * feature_groups, kernel.shape[-1]))
+    _check_columns(geometry, kernel, feature_groups)
     return Call(geometry, feature_groups, matmul_precision(precision), flag("reproducible", reproducible))
+
+
+def _check_columns(geometry: Geometry, kernel: Array, feature_groups: int) -> None:
+    check_column(geometry.taps, max(kernel.shape[-2] * feature_groups, kernel.shape[-1]))
 
 
 def _apply_channelwise(operation: Channelwise, operands: GatherOperands) -> Array:
@@ -176,6 +196,24 @@ class _Conv(Operation[ConvOperands]):
         self, backend: Backend, operands: ConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
     ) -> Gradients[Array]:
         return backend.conv_gradients(self.call, operands, cotangent, wanted)
+
+
+class _PlainConv(Operation[PlainConvOperands]):
+    name = "plain_conv"
+
+    def needs_shard_axes(self, backend: Backend) -> bool:
+        return backend.has_plain_conv_kernels
+
+    def result_shape(self, operands: PlainConvOperands) -> Ints:
+        return (*self.call.geometry.output_shape, operands.kernel.shape[-1])
+
+    def forward(self, backend: Backend, operands: PlainConvOperands, y: ShapeDtypeStruct) -> Array:
+        return backend.plain_conv(self.call, operands, y)
+
+    def gradients(
+        self, backend: Backend, operands: PlainConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
+    ) -> Gradients[Array]:
+        return backend.plain_conv_gradients(self.call, operands, cotangent, wanted)
 
 
 class _ConvTranspose(Operation[ConvOperands]):

@@ -234,7 +234,8 @@ def _lower_with(function: Callable[..., Sequence[Array]], ctx: Any, *values: Any
 
 def _lower_pass(platform: str | None, ctx: Any, *values: Any, of: _Pass) -> Any:
     others = (name for name in ctx.platforms or ctx.module_context.platforms if name not in registry.NATIVE)
-    backend = registry.choose(platform or ", ".join(others), of.operation.implementation)
+    exporting = ctx.module_context.lowering_parameters.for_export
+    backend = registry.choose(platform or ", ".join(others), of.operation.implementation, exporting)
     types = [ShapeDtypeStruct(aval.shape, aval.dtype) for aval in ctx.avals_out]
     devices = automatic_devices(ctx)
 
@@ -249,7 +250,8 @@ def _lower_pass(platform: str | None, ctx: Any, *values: Any, of: _Pass) -> Any:
     def on_batch(leaves: Sequence[Array], types: Sequence[ShapeDtypeStruct]) -> list[Array]:
         batch = of.operation.call.batch_shape(*of.inputs(leaves))
         copies = backend.makes_custom_calls or bool(of.wanted)
-        return run_in_shards(on_shards, leaves, types, batch, devices, copies)
+        sharing_devices = devices if of.operation.needs_shard_axes(backend) else 1
+        return run_in_shards(on_shards, leaves, types, batch, sharing_devices, copies)
 
     def whole(first: Array, *others: Array) -> list[Array]:
         leaves = [symbolic_limits.checked(of.operation.call.geometry, first), *others]

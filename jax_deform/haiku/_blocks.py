@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 from jax_deform._layers import argument_texts, attention, dcn, options, pooling
 from jax_deform._layers.arrays import as_image
 from jax_deform._layers.definition import Definition
-from jax_deform._layers.plain_conv import fastest_conv
 from jax_deform.haiku._sublayers import runner
 
 
@@ -42,7 +41,7 @@ class _DCN(_Block):
             `(*batch, H, W, features)`.
         """
         definition, x = self._definition(precision), as_image("x", x, 2)
-        return definition.apply(runner(definition, x.shape[-1], fastest_conv(definition)), x)
+        return definition.apply(runner(definition, x.shape[-1]), x)
 
 
 @dataclass(eq=False, repr=False)
@@ -99,7 +98,7 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
         """
         query, value = attention.queries_and_values(query, value)
         definition = self._definition(precision)
-        run = runner(definition, query.shape[-1], fastest_conv(definition))
+        run = runner(definition, query.shape[-1])
         return definition.apply(run, query, value, reference, spatial_shapes, mask)
 
 
@@ -117,7 +116,7 @@ class _RegionPooling(_Block):
             `(*batch, R, Ph, Pw, C)`, with `C / group_size**2` channels if the layer is position-sensitive.
         """
         definition, x = self._definition(precision), as_image("x", x, 2)
-        return definition.apply(runner(definition, x.shape[-1], fastest_conv(definition)), x, boxes)
+        return definition.apply(runner(definition, x.shape[-1]), x, boxes)
 
 
 @dataclass(eq=False, repr=False)

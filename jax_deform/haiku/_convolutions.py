@@ -16,9 +16,7 @@ from jax_deform._core.geometry import Padding
 from jax_deform._layers import argument_texts, convolution, deformable, options, transposed
 from jax_deform._layers.arrays import as_features, as_float, as_image, offsets_by_keyword
 from jax_deform._layers.convolution import ConvArguments
-from jax_deform._layers.plain_conv import ConvHook, fastest_conv
 from jax_deform._layers.predicting import OffsetAndMask, PredictingConvolution
-from jax_deform._layers.xla_conv import xla_conv
 from jax_deform.haiku._options import HaikuPadding, channels_first, conv_arguments, sizes
 from jax_deform.haiku._sublayers import runner
 
@@ -74,7 +72,6 @@ def _operands(
 def _offsets(
     layer: _Convolution,
     definition: PredictingConvolution,
-    convolve: ConvHook,
     x: ArrayLike,
     guide: ArrayLike | None,
     offset: ArrayLike | None,
@@ -82,7 +79,7 @@ def _offsets(
 ) -> OffsetAndMask:
     x = _channels_last(layer, "x", x)
     guide = None if guide is None else _channels_last(layer, "guide", guide)
-    return definition.offsets(runner(definition, x.shape[-1], convolve), x, guide, offset, mask)
+    return definition.offsets(runner(definition, x.shape[-1]), x, guide, offset, mask)
 
 
 @dataclass(eq=False, repr=False)
@@ -165,7 +162,7 @@ class _Deformable(options.DeformOptions, _Convolution):
             `(*batch, *out, output_channels)`.
         """
         definition = self._definition(precision)
-        offsets = _offsets(self, definition, fastest_conv(definition), x, guide, offset, mask)
+        offsets = _offsets(self, definition, x, guide, offset, mask)
         return _in_data_format(self, definition.apply(*_operands(self, definition, x), offsets))
 
     @hk.name_like("__call__")
@@ -183,7 +180,7 @@ class _Deformable(options.DeformOptions, _Convolution):
         Returns:
             The offset, `(*batch, *grid, G, K, n)`, and the mask, `(*batch, *grid, G, K)` or None.
         """
-        return _offsets(self, self._definition(precision), xla_conv, x, guide, offset, mask)
+        return _offsets(self, self._definition(precision), x, guide, offset, mask)
 
 
 class _DeformConv(_Deformable, _Conv):
@@ -300,7 +297,7 @@ class DepthDeformConv2D(options.DepthOptions, _Conv):
             `(*batch, Ho, Wo, output_channels)`.
         """
         definition = self._definition(precision)
-        offsets = _offsets(self, definition, fastest_conv(definition), x, guide, offset, mask)
+        offsets = _offsets(self, definition, x, guide, offset, mask)
         depth = _channels_last(self, "depth", depth)
         return _in_data_format(self, definition.apply(*_operands(self, definition, x), offsets, depth))
 
@@ -320,7 +317,7 @@ class DepthDeformConv2D(options.DepthOptions, _Conv):
         Returns:
             The offset, `(*batch, *grid, G, K, n)`, and the mask, `(*batch, *grid, G, K)` or None.
         """
-        return _offsets(self, self._definition(precision), xla_conv, x, guide, offset, mask)
+        return _offsets(self, self._definition(precision), x, guide, offset, mask)
 
 
 @dataclass(eq=False, repr=False)

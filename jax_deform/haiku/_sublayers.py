@@ -12,11 +12,11 @@ from jax_deform._layers import sublayers
 from jax_deform._layers.arrays import as_float
 from jax_deform._layers.convolution import dilated
 from jax_deform._layers.definition import Definition
-from jax_deform._layers.plain_conv import ConvHook
+from jax_deform._layers.plain_conv import ConvHook, hook_for
 from jax_deform._layers.predicting import centred_padding
 
 
-def runner(definition: Definition, in_features: int, convolve: ConvHook) -> sublayers.RunSublayer:
+def runner(definition: Definition, in_features: int) -> sublayers.RunSublayer:
     """Declares each sublayer when it is run, as a child of the module whose method is running."""
     described = definition.sublayers(in_features)
     precision: Any = definition.precision  # Haiku annotates precisions more narrowly than JAX does.
@@ -29,7 +29,7 @@ def runner(definition: Definition, in_features: int, convolve: ConvHook) -> subl
                 linear = hk.Linear(sublayer.out_features, sublayer.use_bias, w_init, b_init, name)
                 return linear(x, precision=precision)
             case sublayers.Conv():
-                return _Conv(sublayer, convolve, name)(x, precision=precision)
+                return _Conv(sublayer, hook_for(definition), name)(x, precision=precision)
             case sublayers.LayerNorm():
                 return hk.LayerNorm(-1, create_scale=True, create_offset=True, eps=sublayer.epsilon, name=name)(x)
 

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_deform._layers import argument_texts, attention, dcn, options, pooling
 from jax_deform._layers.arrays import as_image
-from jax_deform._layers.plain_conv import fastest_conv
 from jax_deform._layers.sublayers import RunSublayer
 from jax_deform.linen._layer import Layer, runner
 
@@ -23,7 +22,7 @@ class _Block(Layer, kw_only=True):
     @nn.nowrap
     def _sublayers(self, in_features: int) -> RunSublayer:
         definition = self._definition()
-        return runner(definition, in_features, fastest_conv(definition), self.dtype, self.param_dtype)
+        return runner(definition, in_features, self.dtype, self.param_dtype)
 
 
 class _DCN(options.DCNOptions, _Block):

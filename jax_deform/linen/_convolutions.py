@@ -15,10 +15,8 @@ from jax_deform._core.geometry import Padding
 from jax_deform._layers import argument_texts, convolution, deformable, options, transposed
 from jax_deform._layers.arrays import as_image, offsets_by_keyword
 from jax_deform._layers.convolution import ConvArguments, refuse_custom_convolution
-from jax_deform._layers.plain_conv import ConvHook, fastest_conv
 from jax_deform._layers.predicting import OffsetAndMask, PredictingConvolution
 from jax_deform._layers.sublayers import LECUN_NORMAL, ZEROS, Initializer
-from jax_deform._layers.xla_conv import xla_conv
 from jax_deform.linen._layer import Layer, runner
 
 
@@ -113,14 +111,13 @@ def _operands(
 def _offsets(
     layer: _Conv | _ConvTranspose,
     definition: PredictingConvolution,
-    convolve: ConvHook,
     x: ArrayLike,
     guide: ArrayLike | None,
     offset: ArrayLike | None,
     mask: ArrayLike | None,
 ) -> OffsetAndMask:
     x = as_image("x", x, definition.rank)
-    run = runner(definition, x.shape[-1], convolve, layer.dtype, layer.param_dtype, layer.promote_dtype)
+    run = runner(definition, x.shape[-1], layer.dtype, layer.param_dtype, layer.promote_dtype)
     return definition.offsets(run, x, guide, offset, mask)
 
 
@@ -151,7 +148,7 @@ class _Deformable(options.DeformOptions, Layer):
             `(*batch, *out, features)`.
         """
         definition = self._definition()
-        offsets = _offsets(self._plain(), definition, fastest_conv(definition), x, guide, offset, mask)
+        offsets = _offsets(self._plain(), definition, x, guide, offset, mask)
         return definition.apply(*_operands(self._plain(), definition, x), offsets)
 
     @nn.compact
@@ -168,7 +165,7 @@ class _Deformable(options.DeformOptions, Layer):
         Returns:
             The offset, `(*batch, *grid, G, K, n)`, and the mask, `(*batch, *grid, G, K)` or None.
         """
-        return _offsets(self._plain(), self._definition(), xla_conv, x, guide, offset, mask)
+        return _offsets(self._plain(), self._definition(), x, guide, offset, mask)
 
 
 class _DeformConv(_Deformable, _Conv):
@@ -269,7 +266,7 @@ class DepthDeformConv2D(options.DepthOptions, _Conv):
             `(*batch, Ho, Wo, features)`.
         """
         definition = self._definition()
-        offsets = _offsets(self, definition, fastest_conv(definition), x, guide, offset, mask)
+        offsets = _offsets(self, definition, x, guide, offset, mask)
         return definition.apply(*_operands(self, definition, x), offsets, depth)
 
     @nn.compact
@@ -287,7 +284,7 @@ class DepthDeformConv2D(options.DepthOptions, _Conv):
         Returns:
             The offset, `(*batch, *grid, G, K, n)`, and the mask, `(*batch, *grid, G, K)` or None.
         """
-        return _offsets(self, self._definition(), xla_conv, x, guide, offset, mask)
+        return _offsets(self, self._definition(), x, guide, offset, mask)
 
 
 class EquiConv2D(options.CommonOptions, _Conv):

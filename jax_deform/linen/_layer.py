@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_deform._layers import sublayers
 from jax_deform._layers.definition import Definition
-from jax_deform._layers.plain_conv import ConvHook
+from jax_deform._layers.plain_conv import hook_for
 
 
 class Layer(nn.Module):
@@ -26,7 +26,6 @@ class Layer(nn.Module):
 def runner(
     definition: Definition,
     in_features: int,
-    convolve: ConvHook,
     dtype: DTypeLike | None,
     param_dtype: DTypeLike,
     promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
@@ -61,7 +60,7 @@ def runner(
                     param_dtype=param_dtype,
                     precision=precision,
                     promote_dtype=promote_dtype,
-                    conv_general_dilated=convolve,
+                    conv_general_dilated=hook_for(definition),
                     name=name,
                 )(x)
             case sublayers.LayerNorm():

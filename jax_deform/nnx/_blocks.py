@@ -12,8 +12,6 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_deform._core.arguments import integer
 from jax_deform._layers import argument_texts, attention, dcn, options, pooling
 from jax_deform._layers.arrays import as_image
-from jax_deform._layers.plain_conv import fastest_conv
-from jax_deform._layers.sublayers import RunSublayer
 from jax_deform.nnx._layer import Layer
 
 
@@ -26,9 +24,6 @@ class _Block(Layer):
 
     def __post_init__(self, rngs: nnx.Rngs) -> None:
         self._add_sublayers(rngs)
-
-    def _sublayers(self) -> RunSublayer:
-        return self._runner(fastest_conv(self._definition()))
 
 
 class _DCN(options.DCNOptions, _Block):
@@ -46,7 +41,7 @@ class _DCN(options.DCNOptions, _Block):
         Returns:
             `(*batch, H, W, features)`.
         """
-        return self._definition().apply(self._sublayers(), as_image("x", x, 2, self.features))
+        return self._definition().apply(self._run_sublayer, as_image("x", x, 2, self.features))
 
 
 @dataclass(eq=False, repr=False)
@@ -120,7 +115,7 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
             `(*batch, Q, features)`.
         """
         query, value = attention.queries_and_values(query, value, self.features)
-        return self._definition().apply(self._sublayers(), query, value, reference, spatial_shapes, mask)
+        return self._definition().apply(self._run_sublayer, query, value, reference, spatial_shapes, mask)
 
 
 @dataclass(eq=False, repr=False)
@@ -143,7 +138,7 @@ class _RegionPooling(_Block):
             `(*batch, R, Ph, Pw, C)`, with `C / group_size**2` channels if the layer is position-sensitive.
         """
         x = jnp.asarray(as_image("x", x, 2, self.in_features), self.dtype)
-        return self._definition().apply(self._sublayers(), x, boxes)
+        return self._definition().apply(self._run_sublayer, x, boxes)
 
 
 @dataclass(eq=False, repr=False)

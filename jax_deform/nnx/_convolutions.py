@@ -17,10 +17,8 @@ from jax_deform._core.geometry import Padding
 from jax_deform._layers import argument_texts, convolution, deformable, options, transposed
 from jax_deform._layers.arrays import as_image, is_array, offsets_by_keyword
 from jax_deform._layers.convolution import ConvArguments, refuse_custom_convolution
-from jax_deform._layers.plain_conv import ConvHook, fastest_conv
 from jax_deform._layers.predicting import OffsetAndMask, PredictingConvolution
 from jax_deform._layers.sublayers import LECUN_NORMAL, ZEROS, Initializer
-from jax_deform._layers.xla_conv import xla_conv
 from jax_deform.nnx._layer import Layer
 
 Metadata = Mapping[str, Any]
@@ -186,7 +184,6 @@ class _Predicting(_Convolution):
 
     def _offsets(
         self,
-        convolve: ConvHook,
         x: ArrayLike,
         guide: ArrayLike | None,
         offset: ArrayLike | None,
@@ -197,7 +194,7 @@ class _Predicting(_Convolution):
                 raise ValueError(
                     f"guide, or x without one, must have guide_features = {width} channels, got shape {features.shape}"
                 )
-            return self._runner(convolve)(name, features)
+            return self._run_sublayer(name, features)
 
         return self._definition().offsets(predict, self._input(x), guide, offset, mask)
 
@@ -222,7 +219,7 @@ class _Deformable(options.DeformOptions, _Predicting):
             `(*batch, *out, out_features)`.
         """
         definition = self._definition()
-        offsets = self._offsets(fastest_conv(definition), x, guide, offset, mask)
+        offsets = self._offsets(x, guide, offset, mask)
         return _sharded(definition.apply(*self._operands(x), offsets), out_sharding)
 
     def offsets(
@@ -238,7 +235,7 @@ class _Deformable(options.DeformOptions, _Predicting):
         Returns:
             The offset, `(*batch, *grid, G, K, n)`, and the mask, `(*batch, *grid, G, K)` or None.
         """
-        return self._offsets(xla_conv, x, guide, offset, mask)
+        return self._offsets(x, guide, offset, mask)
 
 
 @dataclass(eq=False, repr=False)
@@ -357,7 +354,7 @@ class DepthDeformConv2D(options.DepthOptions, _Predicting, _Conv):
             `(*batch, Ho, Wo, out_features)`.
         """
         definition = self._definition()
-        offsets = self._offsets(fastest_conv(definition), x, guide, offset, mask)
+        offsets = self._offsets(x, guide, offset, mask)
         return _sharded(definition.apply(*self._operands(x), offsets, depth), out_sharding)
 
     def offsets(
@@ -374,7 +371,7 @@ class DepthDeformConv2D(options.DepthOptions, _Predicting, _Conv):
         Returns:
             The offset, `(*batch, *grid, G, K, n)`, and the mask, `(*batch, *grid, G, K)` or None.
         """
-        return self._offsets(xla_conv, x, guide, offset, mask)
+        return self._offsets(x, guide, offset, mask)
 
 
 @dataclass(eq=False, repr=False)

@@ -13,8 +13,7 @@ from jax.typing import DTypeLike
 
 from jax_deform._layers import sublayers
 from jax_deform._layers.definition import Definition
-from jax_deform._layers.plain_conv import ConvHook
-from jax_deform._layers.xla_conv import xla_conv
+from jax_deform._layers.plain_conv import hook_for, plain_conv
 
 
 def _static(name: str, option: Any) -> Any:
@@ -80,7 +79,7 @@ class Layer(nnx.Module):
                     dtype=self.dtype,
                     param_dtype=self.param_dtype,
                     precision=precision,
-                    conv_general_dilated=xla_conv,  # For users who call or wrap the sublayer.
+                    conv_general_dilated=plain_conv,  # For users who call or wrap the sublayer.
                     promote_dtype=promote_dtype,
                     rngs=rngs,
                 )
@@ -94,14 +93,10 @@ class Layer(nnx.Module):
                     rngs=rngs,
                 )
 
-    def _runner(self, convolve: ConvHook) -> sublayers.RunSublayer:
-        """Runs the current sublayers, with `convolve` for each `nnx.Conv` that has no class or hook of the user's."""
-
-        def run(name: str, x: jax.Array) -> jax.Array:
-            module = getattr(self, name)
-            if type(module) is nnx.Conv and module.conv_general_dilated in (xla_conv, lax.conv_general_dilated):
-                module = copy.copy(module)  # Shares the parameters, and leaves the stored sublayer its own hook.
-                object.__setattr__(module, "conv_general_dilated", convolve)
-            return module(x)
-
-        return run
+    def _run_sublayer(self, name: str, x: jax.Array) -> jax.Array:
+        """An `nnx.Conv` that has no class or hook of the user's follows this layer's `implementation`."""
+        module = getattr(self, name)
+        if type(module) is nnx.Conv and module.conv_general_dilated in (plain_conv, lax.conv_general_dilated):
+            module = copy.copy(module)  # Shares the parameters, and leaves the stored sublayer its own hook.
+            object.__setattr__(module, "conv_general_dilated", hook_for(self._definition()))
+        return module(x)

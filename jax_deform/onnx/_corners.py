@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_deform._core.arguments import is_static
 from jax_deform._core.call import Call
-from jax_deform._core.interpolation import CUBIC, LINEAR, period, repeats
+from jax_deform._core.interpolation import period, repeats
 from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_COORDINATE
 from jax_deform.onnx._graph import Tensor, concatenate
 from jax_deform.onnx._taps import Axis, Level
@@ -52,10 +52,10 @@ def _neighbours(call: Call, axis: Axis) -> Sequence[tuple[Tensor, Tensor | None]
     low, fraction = axis.start + _as_index(axis, whole), axis.offset - whole
     # At an integer position every neighbour is the one pixel, so that no other is read, even with a weight of zero.
     spread = (fraction > 0).astype(np.int64)
-    polynomials, first = (CUBIC, -1) if call.geometry.cubic else (LINEAR, 0)
+    polynomials = call.geometry.filter
     return [
         (low + spread * step if step else low, _horner(polynomial, fraction))
-        for step, polynomial in enumerate(polynomials, first)
+        for step, polynomial in enumerate(polynomials, 1 - len(polynomials) // 2)
     ]
 
 
@@ -76,11 +76,14 @@ def _as_index(axis: Axis, whole: Tensor) -> Tensor:
 
 def _rows_to(axis: Axis, index: Tensor, stride: int, outside: int) -> Tensor:
     """How many rows of the table the pixel that `index` reads lies past the axis's first."""
-    if not repeats(axis.boundary):
-        inside = index.clip(0, axis.size - 1)
-        return (inside * stride).where(inside.equals(index), outside) if axis.boundary == "zeros" else inside * stride
-    length = period(axis.boundary, axis.size)
+    pixel = pixel_at(axis.boundary, index, axis.size)
+    return (pixel * stride).where(pixel.equals(index), outside) if axis.boundary == "zeros" else pixel * stride
+
+
+def pixel_at(boundary: str, index: Tensor, size: int) -> Tensor:
+    """The pixel that each int64 `index` reads. Outside a "zeros" axis, the caller must ignore the answer."""
+    if not repeats(boundary):
+        return index.clip(0, size - 1)
+    length = period(boundary, size)
     index = index.mod(length)
-    if axis.boundary != "wrap":
-        index = index.where(index < axis.size, index * -1 + (length - (axis.boundary == "symmetric")))
-    return index * stride
+    return index if boundary == "wrap" else index.where(index < size, index * -1 + (length - (boundary == "symmetric")))

@@ -7,7 +7,6 @@ from jax.core import max_dim
 from jax_deform._core.arguments import is_static
 from jax_deform._core.call import Call
 from jax_deform._core.geometry import Geometry
-from jax_deform._layers.convolution import dilated
 from jax_deform.onnx._graph import Tensor, stack
 from jax_deform.onnx._lengths import guarded, may_be_short
 from jax_deform.onnx._taps import Sampled, reach
@@ -37,10 +36,9 @@ def conv(call: Call, sampled: Sampled, kernel: Tensor, bias: Tensor | None) -> T
             [graph.constant(own - pad, offset.dtype) for own, pad in zip(low, geometry.pad_low, strict=True)]
         )
     # After the image, dynamic padding is added to x. Negative padding leaves spare output pixels, which are cropped.
-    spans = dilated(geometry.kernel_shape, geometry.dilation)
     missing = [
         (n - 1) * s + span - size - pad
-        for n, s, span, size, pad in zip(out, geometry.strides, spans, sizes, low, strict=True)
+        for n, s, span, size, pad in zip(out, geometry.strides, geometry.spans, sizes, low, strict=True)
     ]
     high = [max(pad, 0) if is_static(pad) else 0 for pad in missing]
     added = tuple(0 if is_static(pad) else max_dim(pad, 0) for pad in missing)

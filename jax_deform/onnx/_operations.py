@@ -1,12 +1,13 @@
-"""`gather` and `conv` as ONNX nodes: chooses the fastest form that is right. Q is the number of output pixels."""
+"""Our operations as ONNX nodes, each in the fastest form that is right. Q is the number of output pixels."""
 
 import math
+
+import numpy as np
 
 from jax_deform._core.call import Call
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.interpolation import repeats
-from jax_deform._layers.convolution import dilated
-from jax_deform.onnx import _corners, _deform_conv, _grid_sample
+from jax_deform.onnx import _corners, _deform_conv, _grid_sample, _windows
 from jax_deform.onnx._graph import Tensor, concatenate
 from jax_deform.onnx._taps import Sampled, levels
 
@@ -36,10 +37,35 @@ def conv(call: Call, sampled: Sampled, kernel: Tensor, bias: Tensor | None) -> T
     return y if bias is None else y + bias.expand_dims(1)
 
 
+def plain_conv(call: Call, x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
+    """As `conv`, for an x of (N, pixels, C) whose taps do not move."""
+    geometry, graph, (examples, _, channels) = call.geometry, x.graph, x.shape
+    if kernel.shape[0] != 1 or (bias is not None and bias.shape[0] != 1):  # A Conv node has one kernel and one bias.
+        shape = (*[1] * geometry.rank, 1, geometry.taps, geometry.rank)
+        zeros = graph.constant(np.zeros((1, *shape)), x.dtype).broadcast_to(examples, *shape)
+        return conv(call, Sampled(x, zeros, None), kernel, bias)
+    x, padding = x.reshape(examples, *geometry.levels[0], channels), []
+    for axis, (boundary, low, high) in enumerate(
+        zip(geometry.boundary, geometry.pad_low, geometry.pad_high, strict=True), 1
+    ):
+        if boundary != "zeros":
+            positions = graph.arange(low + x.shape[axis] + high) - low
+            x = x.take(_corners.pixel_at(boundary, positions, x.shape[axis]), axis)
+        padding.append((low, high) if boundary == "zeros" else (0, 0))
+    return _windows.convolve(
+        (*geometry.output_shape, kernel.shape[-1]),
+        x,
+        kernel.reshape(*geometry.kernel_shape, *kernel.shape[-2:]),
+        *([] if bias is None else [bias.reshape(kernel.shape[-1])]),
+        strides=geometry.strides,
+        padding=padding,
+        dilation=geometry.dilation,
+    )
+
+
 def _may_be_causal(geometry: Geometry, shortest_span: int = 1) -> bool:
     """Whether the window ends at its own pixel on some axis. `GridSample`'s rounding would reach the next pixel."""
-    spans = dilated(geometry.kernel_shape, geometry.dilation)
-    axes = zip(geometry.pad_low, spans, geometry.boundary, strict=True)
+    axes = zip(geometry.pad_low, geometry.spans, geometry.boundary, strict=True)
     return any(pad + 1 == span >= shortest_span and not repeats(boundary) for pad, span, boundary in axes)
 
 

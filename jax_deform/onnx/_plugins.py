@@ -9,7 +9,7 @@ from jax2onnx.plugins.plugin_system import PrimitiveLeafPlugin, register_primiti
 from jax_deform._core import regions
 from jax_deform._core.arguments import is_static
 from jax_deform._core.arrays import accumulation_dtype
-from jax_deform._core.call import Call, GatherOperands, Placement
+from jax_deform._core.call import Call, GatherOperands, Gradients, Placement
 from jax_deform._primitives.operations import gather
 from jax_deform.onnx import _operations, _opsets, _roi_align
 from jax_deform.onnx._graph import Graph, Tensor
@@ -56,7 +56,9 @@ class _Forward(PrimitiveLeafPlugin):
             own = own if may_be_shared and math.prod(own) == 1 else batch
             return array.broadcast_to(*own, *example).reshape(math.prod(own), *example)
 
-        sampled = Sampled(*map(examples, variables[:3]))
+        arrays = Gradients.of(variables)  # With None for the operands that this operation lacks.
+        sampled = Sampled(*map(examples, arrays[:3]))
+        kernel, bias = (examples(variable, may_be_shared=True) for variable in (arrays.kernel, arrays.bias))
         if name == "pool":
             if call.pooling.adaptive:
                 y = _roi_align.pool(call.geometry, call.pooling, sampled.x, sampled.offset, examples(variables.grid))
@@ -68,8 +70,9 @@ class _Forward(PrimitiveLeafPlugin):
             channels = math.prod(sampled.x.shape[1 + len(of.operation.pixels.of_x) :])
             flat = sampled.x.reshape(sampled.x.shape[0], call.geometry.input_pixels, channels)
             y = _operations.gather(call, sampled._replace(x=flat))
+        elif name == "plain_conv":
+            y = _operations.plain_conv(call, sampled.x, kernel, bias)
         else:
-            kernel, bias = (examples(variable, may_be_shared=True) for variable in (variables.kernel, variables.bias))
             y = _operations.conv(call, sampled, kernel, bias)
         graph.bind(result, y)
 
@@ -77,7 +80,7 @@ class _Forward(PrimitiveLeafPlugin):
 def _check(name: str, call: Call, result_shape: tuple) -> None:
     if name == "conv_transpose":
         raise NotImplementedError("deform_conv_transpose and the DeformConvTranspose layers cannot be exported to ONNX")
-    if name not in ("gather", "conv", "pool"):
+    if name not in ("gather", "conv", "plain_conv", "pool"):
         raise NotImplementedError(f"jax_deform.{name} cannot be exported to ONNX")
     if any(call.geometry.derivatives):
         raise NotImplementedError(_NO_DERIVATIVES)

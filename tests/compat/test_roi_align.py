@@ -166,7 +166,7 @@ def test_export_with_any_number_of_images_and_boxes(ratio):
 @pytest.mark.parametrize("shapes", [("n, _, _, _", "_, _"), ("_, _, _, _", "r, _"), ("_, _, h, w", "_, _")], ids=str)
 def test_the_native_kernels_refuse_a_symbolic_size_and_name_the_way_out(shapes):
     with pytest.raises(ValueError, match='pass implementation="xla"'):
-        jax.export.export(jax.jit(lambda *arrays: compat.roi_align(*arrays, BINS)))(
+        jax.export.export(jax.jit(lambda *arrays: compat.roi_align(*arrays, BINS, implementation="native")))(
             *jax.export.symbolic_args_specs((IMAGES, BOXES), shapes)
         )
 

@@ -14,11 +14,6 @@ pytestmark = cpu_only("these are the CPU kernels' passes")
 _NARROW = {"batch": (2,), "size": (12, 13), "channels": 64, "groups": 8, "features": 24}
 
 
-def _plain(**options):
-    case = op.conv(channels=16, groups=1, **options)
-    return case.replace(offset=np.zeros((1, 1, 1, 1, 9, 2), np.float32), mask=None)
-
-
 def _plan(case, wanted=None):
     return planned(both_passes(case.function(), wanted or case.floats), case.arrays, result_type(case))
 
@@ -48,8 +43,8 @@ def test_the_pass_that_is_planned_is_the_one_that_runs(case, forward, backward):
     assert set(ran) == {name for name, _ in plan.values()}
 
 
-def test_one_zero_offset_is_a_plain_convolution():
-    case, wanted = _plain(), ("x", "kernel", "bias")
+def test_a_convolution_without_offsets_takes_the_plain_passes():
+    case, wanted = op.plain(channels=16), ("x", "kernel", "bias")
     assert {name for name, _ in _plan(case, wanted).values()} == {"plain"}
     with observed() as ran:
         check(case, wanted=wanted)

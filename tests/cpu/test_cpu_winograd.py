@@ -15,10 +15,8 @@ pytestmark = cpu_only("only the CPU kernels have Winograd's algorithm")
 
 
 def _predict(x, kernel, padding="SAME"):
-    rank = kernel.ndim - 2
-    offset = jnp.zeros((1,) * x.ndim + (kernel[..., 0, 0].size, rank), jnp.float32)
     options = {"precision": None, "implementation": None, "reproducible": False, "predictor": True}
-    return convolve(x, offset, kernel, None, None, (1, padding), 1, **options)
+    return convolve(x, None, kernel, None, None, (1, padding), 1, **options)
 
 
 def _passes(x, kernel, cotangent, padding="SAME", threads=1):

@@ -175,6 +175,7 @@ def test_a_symbolic_batch(case):
     types = jax.tree.map(lambda a: jax.ShapeDtypeStruct((batch, *a.shape[1:]), a.dtype), (case.arrays, cotangent))
     unchecked = [jax.export.DisabledSafetyCheck.custom_call(name) for name in (handlers.FORWARD, handlers.BACKWARD)]
     exported = jax.export.export(jax.jit(both_passes(case.function(), case.floats)), disabled_checks=unchecked)(*types)
+    assert f"@{handlers.BACKWARD}" in exported.mlir_module()
     assert_close(exported.call(case.arrays, cotangent), expected)
 
 

@@ -1,4 +1,4 @@
-"""On the CPU a layer's own call runs its plain convolutions on the native kernels, and nothing else does."""
+"""On the CPU a layer runs its plain convolutions on the native kernels, and elsewhere on XLA's."""
 
 import re
 from functools import partial
@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from layers import formulas
 from layers.catalogue import LAYERS
-from layers.harness import FRAMEWORKS, assert_close, equations, jit, nnx_parameters, normal, random_like, two_devices
+from layers.harness import FRAMEWORKS, assert_close, jit, nnx_parameters, normal, random_like, two_devices
 
 import jax_deform
 
@@ -31,24 +31,37 @@ def test_only_the_cpu_leaves_xlas_convolution(name, framework):
     apply = partial(layer.apply, framework)
     assert "stablehlo.convolution" not in _program(apply, parameters)
     assert _program(apply, parameters, platform="tpu").count("stablehlo.convolution") == 1
-    steps = equations(jax.make_jaxpr(partial(layer.but(implementation="xla").apply, framework))(parameters).jaxpr)
-    assert "platform_index" not in {step.primitive.name for step in steps}
+    portable = _program(partial(layer.but(implementation="xla").apply, framework), parameters)
+    assert "stablehlo.convolution" in portable
+    assert "@jax_deform" not in portable
 
 
-@pytest.mark.parametrize(
-    ("framework", "name", "call"),
-    [
-        ("nnx", "DeformConv1D", lambda module, x: module.offsets(x)),
-        ("linen", "DeformConv1D", lambda module, x: module.offsets(x)),
-        ("haiku", "DeformConv1D", lambda module, x: module.offsets(x)),
-        ("nnx", "DeformConv1D", lambda module, x: (module(x), module.predictor(x))[1]),
-        ("nnx", "DCNv3", lambda module, x: module.dw_conv(x)),
-    ],
-)
-def test_offsets_and_sublayers_still_export(framework, name, call):
-    layer = LAYERS[name]
-    exported = jax.export.export(jax.jit(partial(layer.but(call=call).apply, framework)))(layer.random_parameters())
-    assert not re.search("custom_call @jax_deform", exported.mlir_module())
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_offsets_are_the_very_ones_that_a_call_uses(framework):
+    """The layer is wide enough for Winograd's algorithm, whose last digits differ from any other's."""
+    layer = LAYERS["DeformConv2D"].but(normal(1, 16, 16, 32), strides=1, feature_group_count=1)
+    in_two_steps = layer.but(call=lambda m, x: m(x, **dict(zip(("offset", "mask"), m.offsets(x), strict=True))))
+    parameters = layer.random_parameters()
+    assert "stablehlo.convolution" not in _program(partial(in_two_steps.apply, framework), parameters)
+    np.testing.assert_array_equal(in_two_steps.run(framework, parameters), layer.run(framework, parameters))
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("name", ["DeformConv1D", "DCNv3"])
+def test_an_export_keeps_every_kernel_or_none(name, framework):
+    def kernels(implementation, **options):
+        function = jax.jit(partial(LAYERS[name].but(implementation=implementation).apply, framework))
+        exported = jax.export.export(function, platforms=["cpu"], **options)(LAYERS[name].random_parameters())
+        return re.findall(r"custom_call @(jax_deform\w+)", exported.mlir_module())
+
+    assert kernels(None) == []
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_deform_cpu_forward")]
+    assert kernels("native", disabled_checks=allowed) == ["jax_deform_cpu_forward"] * 2
+
+
+def test_a_sublayer_that_is_called_directly_makes_no_custom_call():
+    layer = _CONV.but(call=lambda module, x: module.predictor(x))
+    assert "@jax_deform" not in _program(partial(layer.apply, "nnx"), _CONV.random_parameters())
 
 
 @pytest.mark.subset

@@ -1,4 +1,4 @@
-"""With "xla", a layer exports on images of any size, as the plain convolution does."""
+"""With no option, a layer exports on images of any size, as the plain convolution does."""
 
 import jax
 import pytest
@@ -48,7 +48,7 @@ def test_one_export_serves_any_size(name):
         state = jax.tree.map(lambda parameter: 0.3 * normal(*parameter.shape), state)
         return jax.jit(lambda arrays: nnx.merge(graph, state)(*arrays, *levels))
 
-    program = export.export(function("xla"))(export.symbolic_args_specs(arrays, patterns))
+    program = export.export(function(None))(export.symbolic_args_specs(arrays, patterns))
     assert_close(program.call(arrays), function("native")(arrays), 1e-4)
 
 
@@ -57,6 +57,6 @@ def test_one_export_serves_any_size(name):
 def test_linen_and_haiku_layers_export_too(name, pattern, framework):
     layer = LAYERS[name]
     parameters, (x,) = layer.random_parameters(), layer.inputs
-    function = jax.jit(lambda x: layer.but(implementation="xla").apply(framework, parameters, x))
+    function = jax.jit(lambda x: layer.apply(framework, parameters, x))
     program = export.export(function)(*export.symbolic_args_specs((x,), pattern))
     assert_close(program.call(x), layer.run(framework, parameters), 1e-4)

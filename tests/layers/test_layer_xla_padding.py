@@ -8,7 +8,7 @@ from layers.catalogue import LAYERS
 from layers.harness import FRAMEWORKS, assert_close, jit, normal
 from support import loops
 
-from jax_deform._layers.xla_conv import xla_conv
+import jax_deform
 
 
 def _convolve_by_taps(x, kernel, strides, pads, dilation, groups):
@@ -40,13 +40,10 @@ def _convolve_by_taps(x, kernel, strides, pads, dilation, groups):
 )
 def test_results_and_two_derivatives(size, window, strides, pads, dilation, groups):
     x, kernel = normal(2, *size, 8 * groups), normal(*window, 8, 8) / 8
-    axes = "DHW"[-len(size) :]
-    layout = f"N{axes}C", f"{axes}IO", f"N{axes}C"
 
     def ours(x, kernel):
-        return xla_conv(
-            x, kernel, strides, pads, rhs_dilation=dilation, dimension_numbers=layout, feature_group_count=groups
-        )
+        window = {"strides": strides, "padding": pads, "kernel_dilation": dilation, "feature_group_count": groups}
+        return jax_deform.deform_conv(x, None, kernel, **window, implementation="xla")
 
     def results(convolve, *operands):
         def gradients(*operands):

@@ -55,7 +55,7 @@ void Run(Case& c, const InstructionSet& instructions, int thread_count, bool bus
   Threads threads(thread_count, busy);
   const Geometry geometry = MakeGeometry(c.geometry);
   Buffers buffers;
-  buffers.sampling.x = c.x.buffer(), buffers.sampling.offset = c.offset.buffer(),
+  buffers.sampling.x = c.x.buffer(), buffers.sampling.offset = c.plain ? Buffer() : c.offset.buffer(),
   buffers.sampling.mask = c.mask.buffer();
   buffers.kernel = c.kernel.buffer(), buffers.bias = c.bias.buffer(), buffers.y = c.y.buffer();
   const auto run = [&](const Problem& problem) {

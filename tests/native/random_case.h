@@ -15,6 +15,7 @@ struct Case {
   bool predictor = false;
   Array x, offset, mask, kernel, bias, cotangent;
   Array y, dx, doffset, dmask, dkernel, dbias;
+  bool plain = false;  // whether the kernels are given no offset
 };
 
 // Few calls of kAny suit the fast passes, so the other kinds aim at them.

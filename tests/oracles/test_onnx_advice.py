@@ -6,7 +6,6 @@ import tomllib
 from functools import partial
 from pathlib import Path
 
-import jax.numpy as jnp
 import pytest
 from flax import nnx
 from jax import lax
@@ -84,12 +83,6 @@ def test_a_dynamic_size_that_no_axis_gives(advice):
         export(warp, arrays, ["_, h*h"])
     axis = re.findall('"(.*?)"', str(refusal.value))[advice]
     Exported(warp, arrays, [f"_, {axis}"]).check(arrays)
-
-
-def test_a_platform_dependent_call_without_a_default():
-    with pytest.raises(NotImplementedError, match="without a default branch"):
-        export(lambda x: lax.platform_dependent(x, cpu=jnp.sin), [IMAGE])
-    Exported(lambda x: lax.platform_dependent(x, cpu=jnp.sin, default=jnp.sin), [IMAGE]).check([IMAGE])
 
 
 def test_a_dynamic_axis_that_is_too_long_for_deform_conv():

@@ -156,6 +156,26 @@ def test_a_predictor_pads_as_its_layer_does(padding, framework):
     check_layer(CATALOGUE["DeformConv2D"].but(padding=padding, kernel_dilation=(1, 3)), framework, DEFORM)
 
 
+@pytest.mark.parametrize("boundary", ["zeros", ("wrap", "edge"), ("reflect", "symmetric")], ids=str)
+@pytest.mark.parametrize("axes", [(), ["b, h, w"]], ids=["static", "dynamic"])
+def test_no_offsets_give_one_conv_node(boundary, axes):
+    def function(x):
+        return jd.deform_conv(x, None, normal(5, 3, 2, 6), normal(6), strides=(1, 2), **options)
+
+    options = {"boundary": boundary, "feature_group_count": 2}
+    exported = Exported(function, [normal(2, 6, 7, 4)], axes)
+    assert [node.op_type for node in exported.model.graph.node].count("Conv") == 1
+    assert not exported.sampling_nodes
+    for shape in [(2, 6, 7, 4), (1, 2, 4, 4)][: 1 + len(axes)]:
+        exported.check([normal(*shape)])
+
+
+def test_no_offsets_with_a_kernel_for_each_image():
+    function = jax.vmap(lambda x, kernel: jd.deform_conv(x, None, kernel, boundary=("zeros", "wrap")))
+    arrays = [normal(3, 5, 6, 2), normal(3, 3, 3, 2, 4)]
+    Exported(function, arrays).check(arrays)
+
+
 def test_a_stride_wider_than_the_window():
     """The predictor reads pixels 0 and 4, so the offsets are 0 and 0.5."""
     layer = jax_deform.nnx.DeformConv1D(1, 1, 1, 4, modulated=False, use_bias=False, rngs=nnx.Rngs(0))

@@ -137,8 +137,19 @@ def conv(draw):
     return Case(partial(function, **options), [x, offset, mask][: 2 + masked], [image, per_pixel, per_pixel])
 
 
+def plain(draw):
+    rank, feature_groups = draw.number(1, 3), draw.number(1, 2)
+    sizes, size, _, options = draw.window(rank, [24, 41])
+    kernel = draw.noise(*size, 2 // feature_groups, 2 * draw.number(1, 2))
+    options |= {"boundary": draw.boundary(rank), "feature_group_count": feature_groups}
+    bias = draw.one_of(None, draw.noise(kernel.shape[-1]))
+    function = partial(jd.deform_conv, offset=None, kernel=kernel, bias=bias, **options)
+    any_size = options["padding"] in ("SAME", "SAME_LOWER")
+    return Case(function, [draw.array(*sizes, 2)], [spatial(rank) if any_size else "b"])
+
+
 def layer(draw):
-    """Its offsets come from a plain convolution with the same window, which jax2onnx converts."""
+    """Its offsets come from a plain convolution with the same window."""
     rank = draw.one_of(1, 2, 2, 3)
     sizes, size, _, options = draw.window(rank, [24, 41])
     module = getattr(jax_deform.nnx, f"DeformConv{rank}D")(2, 3, size, **options, rngs=nnx.Rngs(0))
@@ -280,7 +291,7 @@ def psroi_pool(draw):
 
 
 KINDS = [conv, conv, layer, aggregate, depth, sample, resample, warp, map_coordinates, grid_sample, attention]
-KINDS += [roi_align, indexed_roi_align, psroi_pool]
+KINDS += [roi_align, indexed_roi_align, psroi_pool, plain]
 
 
 def check_that_images_stay_apart(exported, arrays, image):

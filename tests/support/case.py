@@ -26,7 +26,9 @@ def sum_to_shape(array, shape):
 def public_function(operator, implementation, **options):
     """The operator as a function of a dict of arrays. Matrix products are exact unless `options` say otherwise."""
     defaults = {"precision": "highest"} if "conv" in operator else {}
-    return lambda arrays: getattr(jax_deform, operator)(**arrays, **defaults | options, implementation=implementation)
+    absent = {"offset": None} if operator == "deform_conv" else {}
+    function = getattr(jax_deform, operator)
+    return lambda arrays: function(**absent | arrays, **defaults | options, implementation=implementation)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +95,9 @@ class Case:
 
     def _each_example(self, oracle):
         wide = self.astype("float64")
+        if self.operator == "deform_conv" and "offset" not in self.arrays:  # No offset means zero offsets.
+            *window, _, _ = self.arrays["kernel"].shape
+            wide = wide.replace(offset=np.zeros((1,) * self.arrays["x"].ndim + (np.prod(window), len(window))))
         options = {k: v for k, v in self.options.items() if k not in ("precision", "reproducible")}
         function = getattr(oracle, self.operator)
         return [function(**wide.example(index).arrays, **options) for index in np.ndindex(self.batch_shape)]

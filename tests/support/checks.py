@@ -123,7 +123,7 @@ def _scales(case, cotangent, y, gradients):
         return array * rng.choice([-1, 1], array.shape).astype(array.dtype)
 
     if any(name != "boxes" and np.sum(np.abs(array) > 1e-12) < 16 for name, array in samples[0].items()):
-        if "boundary" in case.options:
+        if "boundary" in case.options and case.coordinates:
             near = np.nan_to_num(case.arrays[case.coordinates].astype(float)) % 1
             case = case.with_options(boundary="zeros").replace(**{case.coordinates: near})
         for _ in range(4):

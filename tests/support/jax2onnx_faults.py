@@ -51,10 +51,6 @@ def lax_pool(identity, reduce, axes=()):
     return lambda x: lax.reduce_window(x, identity, reduce, (1, 3, 2, 1), (1, 2, 2, 1), "SAME"), [IMAGE], axes
 
 
-def not_for_onnx(x):
-    return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
-
-
 def register_constant(folder):
     folder.register_const(SimpleNamespace(), np.ones(1))
 
@@ -129,11 +125,6 @@ CASES = {
     "where/bool": lambda: (lambda x: jnp.where(x > 0, x > 1, x < -1), [IMAGE], ()),
     "where/int16": lambda: (lambda x: jnp.where(x > 0, x, np.int16(-300)), [np.int16(999 * IMAGE)], ()),
     "where/select": lambda: (lambda x, y: lax.select(x > 0, y, y + y), [IMAGE, np.uint16(999 * abs(IMAGE))], ()),
-    "platform_branch/default": lambda: (
-        lambda x: lax.platform_dependent(x, tpu=not_for_onnx, default=jnp.cos),
-        [IMAGE],
-        (),
-    ),
     "mixed_precision/nnx-norm": lambda: (nnx.LayerNorm(15, dtype=jnp.float16, rngs=nnx.Rngs(0)), [IMAGE[..., 0]], ()),
     "mixed_precision/linen-norm": lambda: in_linen(linen.LayerNorm(dtype=jnp.float16), IMAGE[..., 0]),
 }

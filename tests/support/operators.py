@@ -45,6 +45,10 @@ def conv(batch=(2,), size=(4, 5), channels=4, seed=0, window=3, features=6, grou
     )
 
 
+def plain(*args, **options):
+    return conv(*args, groups=1, **options).replace(offset=None, mask=None)
+
+
 def transposed(batch=(2,), size=(4, 5), channels=4, seed=0, **options):
     """The adjoint of `conv` with the same arguments, so `size` and `channels` describe the result."""
     case, rng = conv(batch, size, channels, seed, **options), np.random.default_rng([seed, 1])
@@ -139,6 +143,7 @@ def depth(batch=(2,), size=(4, 5), channels=4, seed=0, gated=False, alpha=0.75, 
 
 OPERATORS = {
     "conv": conv,
+    "plain": plain,
     "transposed": transposed,
     "sample": sample,
     "aggregate": aggregate,
@@ -154,15 +159,15 @@ OPERATORS = {
     "depth": depth,
     "gated_depth": functools.partial(depth, gated=True),
 }
-WITH_COORDINATES = tuple(name for name in OPERATORS if name != "equi")
+WITH_COORDINATES = tuple(name for name in OPERATORS if name not in ("plain", "equi"))
 # These also take `boundary`.
-WITH_ANY_RANK = ("conv", "transposed", "sample", "aggregate", "cubic", "warp", "splat", "correlate")
-WITH_KERNEL = ("conv", "transposed", "equi", "depth", "gated_depth")
+WITH_ANY_RANK = ("conv", "plain", "transposed", "sample", "aggregate", "cubic", "warp", "splat", "correlate")
+WITH_KERNEL = ("conv", "plain", "transposed", "equi", "depth", "gated_depth")
 # Leaves out those that share nearly all their code with another, for the tests that are slowest to compile.
 DISTINCT = tuple(name for name in OPERATORS if name not in ("roi_align", "depth", "warp"))
 WITH_QUERIES = ("sample", "correlate", "cubic", "attention", "psroi_pool", "roi_align", "adaptive")
 WITH_GROUPS = tuple(
-    name for name in OPERATORS if name not in ("cubic", "warp", "splat", "roi_align", "adaptive", "equi")
+    name for name in OPERATORS if name not in ("plain", "cubic", "warp", "splat", "roi_align", "adaptive", "equi")
 )
 BOUNDARIES = ("zeros", "edge", "wrap", "reflect", "symmetric")
 

@@ -1,4 +1,4 @@
-"""`jax.export`: portable with "xla", and choosing the kernels by the platform being compiled for."""
+"""`jax.export`: portable by default, and with the kernels only under "native"."""
 
 import re
 
@@ -36,15 +36,16 @@ def check_batch_sizes(exported, build, *sizes):
 
 
 @op.each(*op.DISTINCT)
-def test_xla_exports_for_tpu_with_a_symbolic_batch(build):
+def test_the_default_exports_for_tpu_with_a_symbolic_batch(build):
     """Export refuses custom calls unless they are allowed by name."""
-    exported = with_symbolic_batch(build(), "xla", platforms=["tpu"])
+    exported = with_symbolic_batch(build(), None, platforms=["tpu"])
     assert "@jax_deform" not in exported.mlir_module()
     assert str(exported.out_avals[0].shape[0]) == "n"
 
 
-def test_one_xla_export_runs_on_any_platform():
-    check_batch_sizes(with_symbolic_batch(op.conv(), "xla", platforms=["tpu", "cuda", "cpu"]), op.conv, 3)
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_one_export_runs_on_any_platform(implementation):
+    check_batch_sizes(with_symbolic_batch(op.conv(), implementation, platforms=["tpu", "cuda", "cpu"]), op.conv, 3)
 
 
 @exports_cpu_kernels
@@ -69,19 +70,23 @@ def test_kernels_need_permission():
         round_trip(case.function(), case.arrays, platforms=["cpu"])
 
 
-@pytest.mark.parametrize(("platform", "targets"), [("cpu", CPU_TARGETS), ("tpu", ()), ("rocm", ())])
-def test_the_default_follows_the_platform_being_compiled_for(platform, targets):
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu", "rocm"])
+def test_the_default_is_plain_jax_even_where_the_kernels_are_allowed(platform, recwarn):
     exported = round_trip(*passes_of(op.conv(), None), platforms=[platform], disabled_checks=ALLOW_KERNELS)
-    assert set(re.findall(r"custom_call @(jax_deform\w+)", exported.mlir_module())) == set(targets)
+    assert "@jax_deform" not in exported.mlir_module()
+    assert not [warning for warning in recwarn if "jax_deform" in str(warning.message)]
 
 
 @exports_cpu_kernels
-def test_one_export_for_platforms_with_and_without_kernels():
+def test_one_jitted_function_is_exported_in_plain_jax_and_run_on_the_kernels():
     case = op.conv()
-    exported = round_trip(*passes_of(case, None), platforms=["tpu", "cpu"], disabled_checks=ALLOW_KERNELS)
-    cotangent, expected = expectation(case)
-    assert_close(exported.call(case.arrays, cotangent), expected)
-    assert_trains_on_kernels(jax.jit(exported.call).lower(case.arrays, cotangent).compile().as_text())
+    function = jax.jit(case.function(None))
+    for _ in range(2):  # In either order, neither may take the other's program from a cache.
+        assert "@jax_deform_cpu_forward" in function.lower(case.arrays).as_text()
+        exported = export.export(function)(case.arrays)
+        assert "@jax_deform" not in exported.mlir_module()
+    trained = check_passes(case, export.deserialize(exported.serialize(vjp_order=1)).call)
+    assert "jax_deform_cpu" not in trained
 
 
 @pytest.mark.parametrize("platforms", [["tpu"], ["cpu", "tpu"]], ids="-".join)
@@ -101,4 +106,6 @@ def test_a_symbolic_batch_may_stop_sharing_the_image(size, queries):
     shapes = {name: "..." if name == "x" else "n, ..." for name in case.arrays}
     types = export.symbolic_args_specs(arguments, [shapes, "n, ..."])
     cotangent, expected = expectation(case)
-    assert_close(round_trip(passes, *types, disabled_checks=ALLOW_KERNELS).call(case.arrays, cotangent), expected)
+    exported = round_trip(passes, *types, disabled_checks=ALLOW_KERNELS)
+    assert "@jax_deform_cpu_backward" in exported.mlir_module()
+    assert_close(exported.call(case.arrays, cotangent), expected)

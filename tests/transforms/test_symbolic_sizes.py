@@ -1,4 +1,4 @@
-"""With "xla", one export serves images of any size, and any number of boxes or queries."""
+"""One export serves images of any size, and any number of boxes or queries."""
 
 import functools
 
@@ -28,6 +28,9 @@ def on_pixels(*names):
 BOXES = {"x": IMAGE, "boxes": QUERIES, "offset": QUERIES}
 CALLS = {
     "conv": (op.conv, {"boundary": ("reflect", "wrap")}, on_pixels("offset", "mask")),
+    "plain": (op.plain, {"strides": (2, 1)}, on_pixels()),
+    "plain_with_boundaries": (op.plain, {"strides": (2, 1), "boundary": ("reflect", "wrap")}, on_pixels()),
+    "plain_cropped": (op.plain, {"padding": ((-1, 4), (3, 0)), "boundary": ("zeros", "edge")}, on_pixels()),
     "aggregate": (op.aggregate, {"padding": 1}, on_pixels("offset", "weights")),
     "depth": (op.depth, {"gated": True}, on_pixels("offset", "mask", "depth", "depth_offset")),
     "sample": (op.sample, {}, {"x": IMAGE, "positions": QUERIES, "weights": QUERIES}),
@@ -46,7 +49,7 @@ def test_operators(name):
     build, options, shapes = CALLS[name]
     case = build(**options)
     other = build((3,), (7, 2), **options, **{"queries": 5} if QUERIES in shapes.values() else {})
-    assert_close(exported(case.function("xla"), case.arrays, shapes).call(other.arrays), other.analytic()[0])
+    assert_close(exported(case.function(None), case.arrays, shapes).call(other.arrays), other.analytic()[0])
 
 
 def test_both_passes_of_a_strided_convolution():
@@ -141,7 +144,10 @@ def test_pytorchs_signatures():
             ),
             "spatial_shapes must be a static",
         ),
-        (lambda arrays: jax_deform.warp(arrays["x"], np.ones((1, 1, 1, 2))), 'pass implementation="xla"'),
+        (
+            lambda arrays: jax_deform.warp(arrays["x"], np.ones((1, 1, 1, 2)), implementation="native"),
+            'pass implementation="xla"',
+        ),
     ],
     ids=["panorama", "levels", "native"],
 )

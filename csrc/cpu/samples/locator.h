@@ -88,7 +88,11 @@ class Locator {
     points.count = block.count * channels_.points();
     points.pattern = {step_ + phase, size_ + phase, first_pixel_ + phase, pattern_stride_};
     const Index padded = RoundUp(points.count, kSampleAlignment);
-    Read(s_.offset, block, g_.rank, points.offset);
+    if (s_.offset) {
+      Read(s_.offset, block, g_.rank, points.offset);
+    } else {
+      std::fill_n(points.offset, Index{points.count} * g_.rank, T{0});
+    }
     if (s_.mask) Read(s_.mask, block, 1, points.mask);
     if (g_.cubic) routines_.sampling.split(points, static_cast<bool>(s_.mask));
     std::fill(points.offset + Index{points.count} * g_.rank, points.offset + padded * g_.rank, T{0});

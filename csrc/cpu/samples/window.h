@@ -1,5 +1,5 @@
-// The pixel under each tap of a moving window whose offsets are all zero. Such a convolution needs no coordinates and
-// no interpolation: its products read the pixels where they lie.
+// The pixel under each tap of a plain convolution's window. Without offsets there are no coordinates and no
+// interpolation: the products read the pixels where they lie.
 #pragma once
 
 #include <algorithm>

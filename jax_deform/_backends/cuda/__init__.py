@@ -10,6 +10,7 @@ from jax_deform._backends import extensions, pool_by_points, slabs
 from jax_deform._backends.cuda import handlers, missing
 from jax_deform._backends.cuda.products import Products
 from jax_deform._backends.slabs import Cost, Slab, SlabGradients
+from jax_deform._backends.xla import plain
 from jax_deform._core.arrays import accumulation_dtype, sum_to
 from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients
 
@@ -18,6 +19,7 @@ from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients
 BUDGET_BYTES = 768 * 2**20
 
 makes_custom_calls = True
+has_plain_conv_kernels = False
 problem: str | None = None
 try:
     extensions.load("_cuda", "CUDA")
@@ -36,6 +38,7 @@ def gather_gradients(
     return slabs.gradients(_gather_gradients, call, operands, cotangent, wanted, cost, BUDGET_BYTES)
 
 
+plain_conv, plain_conv_gradients = plain.conv, plain.conv_gradients
 pool = partial(pool_by_points.pool, gather)
 pool_gradients = partial(pool_by_points.pool_gradients, gather_gradients)
 

@@ -11,7 +11,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from jax.core import max_dim
 
 from jax_deform._backends import pool_by_points, slabs
-from jax_deform._backends.xla import example
+from jax_deform._backends.xla import example, plain
 from jax_deform._core.arrays import accumulation_dtype
 from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients, Operands, OperandsT
 
@@ -19,6 +19,7 @@ BUDGET_BYTES = 256 * 2**20  # Temporary memory for each shard.
 _SHORT_SUM = 256  # As many terms as a scatter may add one by one in float32 and stay right.
 
 makes_custom_calls = False
+has_plain_conv_kernels = False
 problem: str | None = None
 
 
@@ -32,6 +33,7 @@ def gather_gradients(
     return _gradients(example.gather, call, operands, cotangent, wanted)
 
 
+plain_conv, plain_conv_gradients = plain.conv, plain.conv_gradients
 pool = partial(pool_by_points.pool, gather)
 pool_gradients = partial(pool_by_points.pool_gradients, gather_gradients)
 

@@ -3,4 +3,4 @@
 They apply to every model that the process exports. Each has a test that fails without it.
 """
 
-from jax_deform.onnx._patches import constants, integers, platforms, precision, selection, shapes, windows  # noqa: F401
+from jax_deform.onnx._patches import constants, integers, precision, selection, shapes, windows  # noqa: F401

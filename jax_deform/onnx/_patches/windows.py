@@ -1,19 +1,18 @@
 """Patches of channels-last convolutions and pooling."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from jax import lax
 from jax2onnx.plugins.plugin_system import PLUGIN_REGISTRY
 
-from jax_deform._core.arguments import Ints, is_static
+from jax_deform._core.arguments import Ints
 from jax_deform._layers.convolution import dilated
-from jax_deform.onnx._graph import Graph, Tensor
+from jax_deform.onnx._graph import Graph
 from jax_deform.onnx._patches.registry import Lowering, lowers, replaces
-
-Pads = Sequence[tuple[int, int]]
+from jax_deform.onnx._windows import Pads, convolve, fits_attribute, padded_channels_first, slide
 
 
 @lowers("nnx.conv", "linen.conv")
@@ -27,7 +26,7 @@ def flax_conv(theirs: Lowering, ctx: Any, eqn: Any) -> None:
     x, kernel = (variable.aval.shape for variable in eqn.invars[:2])
     sizes, window, named = x[1 - len(kernel) : -1], kernel[:-2], isinstance(padding, str)
     covers_image = max(dilation) == 1 and all(stride <= size for stride, size in zip(strides, window, strict=True))
-    if padding == "VALID" or (padding == "SAME" and covers_image) or (not named and _fits_attribute(padding)):
+    if padding == "VALID" or (padding == "SAME" and covers_image) or (not named and fits_attribute(padding)):
         return theirs(ctx, eqn)
     if named:
         padding = lax.padtype_to_pads(sizes, dilated(window, dilation), strides, padding)
@@ -41,7 +40,7 @@ def lax_conv(theirs: Lowering, ctx: Any, eqn: Any) -> None:
     image = (0, rank + 1, *range(1, rank + 1))
     channels_last = options["dimension_numbers"] == (image, (rank + 1, rank, *range(rank)), image)
     plain = set(options["lhs_dilation"]) == {options["batch_group_count"]} == {1}
-    if not (channels_last and plain) or (rank < 3 and _fits_attribute(options["padding"])):
+    if not (channels_last and plain) or (rank < 3 and fits_attribute(options["padding"])):
         return theirs(ctx, eqn)
     return _convolve(ctx, eqn, options["window_strides"], options["padding"], options["rhs_dilation"], biased=False)
 
@@ -76,42 +75,22 @@ def lax_pool(theirs: Lowering, ctx: Any, eqn: Any) -> None:
     if not (channels_last and has_node) or set(eqn.params["base_dilation"]) != {1}:
         return theirs(ctx, eqn)
     window, strides, padding, dilation = zip(*axes[-rank - 1 : -1], strict=True)
-    fits = _fits_attribute(padding) and all(max(pads) < size for pads, size in zip(padding, window, strict=True))
+    fits = fits_attribute(padding) and all(max(pads) < size for pads, size in zip(padding, window, strict=True))
     attributes: dict[str, Any] = {"kernel_shape": list(window), "strides": list(strides)}
     if max(dilation) > 1:  # AveragePool has this attribute only from opset 19 on.
         attributes["dilations"] = list(dilation)
     graph = Graph(ctx)
     x = graph.read(eqn.invars[0])
     if reduction == "sum":
-        x, pads = _padded_channels_first(x, padding, fits, None)
-        y = _slide(eqn, "AveragePool", x, pads=pads, count_include_pad=1, **attributes) * math.prod(window)
+        x, pads = padded_channels_first(x, padding, fits, None)
+        y = slide("AveragePool", result.aval.shape, x, pads=pads, count_include_pad=1, **attributes) * math.prod(window)
     else:
-        x, pads = _padded_channels_first(x * -1 if reduction == "min" else x, padding, fits, -np.inf)
-        y = _slide(eqn, "MaxPool", x, pads=pads, **attributes)
+        x, pads = padded_channels_first(x * -1 if reduction == "min" else x, padding, fits, -np.inf)
+        y = slide("MaxPool", result.aval.shape, x, pads=pads, **attributes)
     graph.bind(result, y * -1 if reduction == "min" else y)
 
 
-def _fits_attribute(padding: Pads) -> bool:
-    return all(is_static(pad) and pad >= 0 for pads in padding for pad in pads)
-
-
 def _convolve(ctx: Any, eqn: Any, strides: Ints, padding: Pads, dilation: Ints, *, biased: bool) -> None:
-    rank, graph = len(strides), Graph(ctx)
-    x, kernel, *bias = (graph.read(variable, eqn.outvars[0].aval.dtype) for variable in eqn.invars[: 2 + biased])
-    x, pads = _padded_channels_first(x, padding, _fits_attribute(padding), None)
-    kernel, groups = kernel.transpose(rank + 1, rank, *range(rank)), eqn.params["feature_group_count"]
-    y = _slide(eqn, "Conv", x, kernel, *bias, strides=list(strides), dilations=list(dilation), pads=pads, group=groups)
-    graph.bind(eqn.outvars[0], y)
-
-
-def _padded_channels_first(x: Tensor, padding: Pads, by_attribute: bool, fill: Any) -> tuple[Tensor, list[int]]:
-    """x with one batch axis, and the attribute `pads` that is left for the node to apply."""
-    rank, (low, high) = len(padding), zip(*padding, strict=True)
-    x = x.reshape(math.prod(x.shape[: -rank - 1]), *x.shape[-rank - 1 :]).moveaxis(-1, 1)
-    return (x, [*low, *high]) if by_attribute else (x.pad(low, high, fill), [0] * 2 * rank)
-
-
-def _slide(eqn: Any, kind: str, x: Tensor, *weights: Tensor, **attributes: Any) -> Tensor:
-    """The equation's channels-last result, from a node that slides a window over a channels-first x."""
-    *sizes, channels = eqn.outvars[0].aval.shape[1 - x.ndim :]
-    return x.graph.node(kind, x, *weights, shape=(x.shape[0], channels, *sizes), **attributes).moveaxis(1, -1)
+    graph, (result,) = Graph(ctx), eqn.outvars
+    inputs = (graph.read(variable, result.aval.dtype) for variable in eqn.invars[: 2 + biased])
+    graph.bind(result, convolve(result.aval.shape, *inputs, strides=strides, padding=padding, dilation=dilation))

@@ -71,7 +71,8 @@ class CrowdPass {
   struct Sample {
     int64_t image;
     int pixel[kMaxRank], group, tap;
-    const void* offset;  // null past the end of the series
+    const void* offset;  // null in a plain convolution
+    bool exists;         // false past the end of the series
   };
 
   int Corners() const { return PartsPerSample(g_) << g_.rank; }
@@ -86,8 +87,10 @@ class CrowdPass {
                   {},
                   group,
                   static_cast<int>(number % g_.taps),
-                  nullptr};
+                  nullptr,
+                  true};
     Unravel(g_.rank, static_cast<int>(pixel % g_.output_pixels), g_.output_shape, sample.pixel);
+    if (p_.plain()) return sample;
     int64_t element = p_.offset.Start(sample.image) + (int64_t{group} * g_.taps + sample.tap) * g_.rank;
     for (int axis = 0; axis < g_.rank; ++axis) element += sample.pixel[axis] * p_.offset.pixel_strides[axis];
     sample.offset = p_.offset.At(element);
@@ -102,16 +105,16 @@ class CrowdPass {
       const int polls = static_cast<int>(std::min<int64_t>(kAtOnce, end - begin));
       for (int i = 0; i < polls; ++i) samples[i] = SampleOf(begin + i), __builtin_prefetch(samples[i].offset);
       for (int i = 0; i < polls; ++i) {
-        if (samples[i].offset) CountCorners(samples[i], count);
+        if (samples[i].exists) CountCorners(samples[i], count);
       }
     }
   }
 
   template <class Count>
   void CountCorners(const Sample& sample, const Count& count) const {
-    double offset[kMaxRank];
+    double offset[kMaxRank] = {};
     int tap[kMaxRank], along[kMaxRank][4];
-    wide_.sampling.read(p_.offset.dtype, sample.offset, g_.rank, offset);
+    if (sample.offset) wide_.sampling.read(p_.offset.dtype, sample.offset, g_.rank, offset);
     Unravel(g_.rank, sample.tap, g_.kernel_shape, tap);
     const Level& level = g_.LevelOf(sample.tap);
     const int side = g_.cubic ? 4 : 2;
@@ -215,7 +218,7 @@ class CrowdPass {
 Results Takes(const Problem& p, const InstructionSet&) {
   const Geometry& g = p.geometry;
   // Without offsets, windows that move over zeros are evenly spread, so the shapes show how long each sum is.
-  bool even = p.plain;
+  bool even = p.plain();
   for (int axis = 0; axis < g.rank; ++axis) even &= g.strides[axis] > 0 && g.boundary[axis] == Boundary::kZeros;
   return MayHaveCrowds(p) && !BanksAgainstCrowds(p) && !even ? kDx : 0;
 }

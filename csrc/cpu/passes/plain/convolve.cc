@@ -213,14 +213,11 @@ class Convolution {
   std::vector<Worker> workers_;
 };
 
-Results TakesForward(const Problem& p, const InstructionSet&) { return p.plain ? kY : 0; }
+Results TakesForward(const Problem& p, const InstructionSet&) { return p.plain() ? kY : 0; }
 
 // A pixel gathers one term for each tap, so no two windows may bring the same tap to one pixel.
-//
-// A call without x may be a transposed convolution's forward pass. An image's result there must have the same bits in a
-// batch whose other images have offsets, so such a call is left to later passes.
 Results TakesImageGradient(const Problem& p, const InstructionSet&) {
-  if (!p.plain || !p.x || p.dx.examples != p.images) return 0;
+  if (!p.plain() || p.dx.examples != p.images) return 0;
   int64_t phases = 1;
   for (const Axis& axis : Window(p.geometry).axes) {
     const bool wraps_once = axis.boundary == Boundary::kWrap && int64_t{axis.count} * axis.stride == axis.size;

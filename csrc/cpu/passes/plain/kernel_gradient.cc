@@ -244,7 +244,7 @@ class KernelGradient {
 Results Takes(const Problem& p, const InstructionSet&) {
   // Narrower groups would each pay for a table of their own.
   constexpr int kLeastGroupInputs = 8;
-  if (!p.plain || !p.dkernel) return 0;
+  if (!p.plain() || !p.dkernel) return 0;
   const Sizes& sizes = p.sizes;
   const bool wide = sizes.feature_groups == 1 || sizes.channels / sizes.feature_groups >= kLeastGroupInputs;
   const bool one_bias_a_kernel = std::all_of(p.dbias.terms, p.dbias.terms + p.dbias.term_count,

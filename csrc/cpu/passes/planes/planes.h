@@ -17,7 +17,7 @@ inline bool SuitsLoops(const Problem& p) {
     if (IsPeriodic(g.boundary[axis]) || !std::all_of(g.levels, g.levels + g.level_count, has_cells)) return false;
   }
   const bool small_indices = int64_t{g.input_pixels} * p.channels <= INT32_MAX / 2;
-  return g.rank > 1 && !g.cubic && !g.slopes && !p.sizes.float64 && p.offset.dtype != Dtype::kFloat64 &&
+  return !p.plain() && g.rank > 1 && !g.cubic && !g.slopes && !p.sizes.float64 && p.offset.dtype != Dtype::kFloat64 &&
          g.taps <= kBlockSamples && IsPlaneWidth(p.group_width()) && small_indices;
 }
 

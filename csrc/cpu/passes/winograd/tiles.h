@@ -78,7 +78,7 @@ void ForEachVector(Range channels, int lanes, const Body& body) {
 inline bool Repays(const Problem& p, const InstructionSet& instructions) {
   const Sizes& sizes = p.sizes;
   const int lanes = Routines<float>{instructions}.products.lanes;
-  if (!p.plain || !p.options.predictor || sizes.float64 || sizes.feature_groups != 1) return false;
+  if (!p.plain() || !p.options.predictor || sizes.float64 || sizes.feature_groups != 1) return false;
   if (sizes.rank == 1 || std::min(sizes.channels, sizes.features) < lanes) return false;
   const Tiles tiles(p.geometry, false);
   for (const Axis& axis : tiles.window().axes) {

@@ -1,0 +1,105 @@
+"""The plain convolution as XLA's own, which every back end but the CPU's uses."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+from jax.core import max_dim, min_dim
+
+from jax_deform._core import interpolation
+from jax_deform._core.arguments import is_static
+from jax_deform._core.arrays import accumulation_dtype, constant
+from jax_deform._core.call import Call, Gradients, PlainConvOperands
+
+
+def conv(call: Call, operands: PlainConvOperands, y: ShapeDtypeStruct) -> Array:
+    return jnp.zeros_like(y) if 0 in y.shape else _convolve_batch(call, operands)
+
+
+def conv_gradients(
+    call: Call, operands: PlainConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
+) -> Gradients[Array]:
+    if 0 in call.batch_shape(operands) + call.geometry.output_shape:
+        return jax.tree.map(jnp.zeros_like, wanted)
+    moving = {name: getattr(operands, name) for name in wanted.names}
+    y, pullback = jax.vjp(lambda moving: _convolve_batch(call, operands._replace(**moving)), moving)
+    return Gradients(**pullback(jnp.broadcast_to(cotangent, y.shape).astype(y.dtype))[0])
+
+
+def _convolve_batch(call: Call, operands: PlainConvOperands) -> Array:
+    y = _over_batch(partial(_convolve_image, call), call.batch_rank(operands), operands.x, operands.kernel)
+    if operands.bias is None:
+        return y
+    wide = accumulation_dtype(y)  # So that the bias's gradient is not summed in half precision.
+    return y.astype(wide) + jnp.expand_dims(operands.bias.astype(wide), range(-1 - call.geometry.rank, -1))
+
+
+def _over_batch(function: Callable[..., Array], batch_rank: int, *arrays: Array) -> Array:
+    """`vmap` over each batch axis, without copying the arrays that are shared along that axis."""
+    if batch_rank == 0:
+        return function(*arrays)
+    inner = partial(_over_batch, function, batch_rank - 1)
+    axes = [None if array.shape[0] == 1 else 0 for array in arrays]
+    examples = [array if axis == 0 else array.squeeze(0) for array, axis in zip(arrays, axes, strict=True)]
+    return jax.vmap(inner, axes)(*examples) if 0 in axes else inner(*examples)[None]
+
+
+def _convolve_image(call: Call, x: Array, kernel: Array) -> Array:
+    geometry = call.geometry
+    image, pads = x.reshape(*geometry.levels[0], x.shape[-1]), []
+    for axis, (boundary, span) in enumerate(zip(geometry.boundary, geometry.spans, strict=True)):
+        low, high = geometry.pad_low[axis], geometry.pad_high[axis]
+        if boundary == "zeros" and _xla_can_pad(span, low, high):
+            pads.append((low, high))
+        else:
+            image = _padded(image, axis, boundary, low, high)
+            pads.append((0, 0))
+    axes = "DHW"[-geometry.rank :]
+    return lax.conv_general_dilated(
+        image[None],
+        kernel.reshape(*geometry.kernel_shape, *kernel.shape[1:]),
+        geometry.strides,
+        pads,
+        rhs_dilation=geometry.dilation,
+        dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+        feature_group_count=call.feature_groups,
+        precision=call.precision,
+    ).squeeze(0)
+
+
+def _xla_can_pad(span: int, low: int, high: int) -> bool:
+    """Whether neither the convolution nor its gradient, which is padded by `span - 1 - pad`, has a negative padding.
+
+    On the CPU, jaxlib 0.10.2 reads outside the image when a convolution crops an axis at its start, and pads the end by
+    no more than that crop. Only "SAME" and "SAME_LOWER" pad by symbolic amounts, and those are always safe.
+    """
+    return not is_static(low, high) or (0 <= low < span and 0 <= high < span)
+
+
+def _padded(image: Array, axis: int, boundary: str, low: int, high: int) -> Array:
+    """A slice does the cropping, because XLA may fold a negative `lax.pad` back into the convolution."""
+    size = image.shape[axis]
+
+    def outside(start: int, count: int) -> Array:
+        if boundary == "zeros":
+            return jnp.zeros_like(image, shape=(*image.shape[:axis], count, *image.shape[axis + 1 :]))
+        period = interpolation.period(boundary, size)
+        # Past the edge, pixels recur. Their copies are tiled, because a tile's gradient is a far better sum than a
+        # scatter's.
+        recurrence = period if interpolation.repeats(boundary) else 1
+        distinct = min(count, recurrence) if is_static(count, recurrence) else count
+        positions = lax.iota(jnp.int32, distinct) + constant(start, jnp.int32)
+        pixels = interpolation.pixel_at(boundary, positions, constant(size, jnp.int32), constant(period, jnp.int32))
+        part = jnp.take(image, pixels, axis, mode="clip")
+        if distinct == count:
+            return part
+        tiles = [-(-count // distinct) if other == axis else 1 for other in range(image.ndim)]
+        return lax.slice_in_dim(jnp.tile(part, tiles), 0, count, axis=axis)
+
+    before, after = max_dim(low, 0), max_dim(high, 0)
+    image = jnp.concatenate([outside(-before, before), image, outside(size, after)], axis)
+    if not is_static(low, high):
+        return image
+    return lax.slice_in_dim(image, max(-low, 0), image.shape[axis] + min_dim(high, 0), axis=axis)
