@@ -11,13 +11,15 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 from benchmarks import report
 from benchmarks.cases import FAMILY, LAYERS, Case
 from benchmarks.comparisons import COMPARISONS, Comparison
+from benchmarks.large import LARGE, Large
 from benchmarks.measure import measure
 from benchmarks.swapped import SWAPPED
 
 
 def main() -> None:
-    cases: dict[str, Case | Comparison] = {case.name: case for case in (*LAYERS, *FAMILY)}
+    cases: dict[str, Case | Comparison | Large] = {case.name: case for case in (*LAYERS, *FAMILY)}
     cases |= {comparison.name: comparison for comparison in (*SWAPPED, *COMPARISONS)}
+    cases |= {large.name: large for large in LARGE}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--cases", nargs="+", type=str.lower, choices=cases, default=list(cases))
     parser.add_argument("--dtype", type=str.lower, choices=("float32", "bfloat16"), default="float32")
@@ -26,8 +28,13 @@ def main() -> None:
     args = parser.parse_args()
 
     args.output.mkdir(parents=True, exist_ok=True)
-    results = {cases[name]: measure(cases[name], args.dtype, args.rounds) for name in tqdm(args.cases)}
-    for name, text in report.pages(results, args.dtype, args.rounds).items():
+    results, plans = {}, {}
+    for case in (cases[name] for name in tqdm(args.cases)):
+        if isinstance(case, Large):
+            plans[case] = case.plan()
+        else:
+            results[case] = measure(case, args.dtype, args.rounds)
+    for name, text in report.pages(results, plans, args.dtype, args.rounds).items():
         (args.output / name).write_text(text, encoding="utf-8")
         print(text)
     report.chart(results, args.output / "chart.png")

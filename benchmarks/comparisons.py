@@ -139,6 +139,14 @@ def _volume() -> _Pair:
     return from_layer(layer, x, x, "float32"), _conv(x.shape[1:-1], 32, 32 + 4 * 27)
 
 
+def _plain_volume(channels: int, features: int) -> _Pair:
+    case = Conv("", 0, 0, (32, 32, 32), channels, features)
+    x, _, _, kernel = case.inputs(1)
+    arguments = _arguments(case.plain, x, kernel)
+    ours = from_jax(lambda x, kernel: jax_deform.deform_conv(x, None, kernel), *arguments, "float32")
+    return ours, from_jax(case.plain, *arguments, "float32")
+
+
 def _hessian() -> _Pair:
     case = Conv("", 0, 0, (64, 64), 64, 64)
     inputs, cotangent = _arguments(case, *case.inputs(1))
@@ -204,6 +212,8 @@ COMPARISONS: tuple[Comparison, ...] = (
     Comparison("single-points", "`vmap` over 131,072 single points", "one call", _single_points),
     Comparison("dcnv3", "`DCNv3` layer, 8×56×56×64", "`DCNv4`", _dcn),
     Comparison("3-d-layer", "`DeformConv3D` layer, 24×24×24, 32→32", "`deform_conv`, 32→140", _volume),
+    Comparison("plain-3-d-16", "No offsets, 32×32×32, 16→16 channels", "`lax.conv`", partial(_plain_volume, 16, 16)),
+    Comparison("plain-3-d-32", "No offsets, 32×32×32, 32→32 channels", "`lax.conv`", partial(_plain_volume, 32, 32)),
     Comparison("hessian", "Hessian product, 64×64, 64→64", "the gradient", _hessian),
     *_samplings("deform_sample", (512, 512), 1, 2, 3),
     *_samplings("warp", (512, 512), 1, 2, 3, 64),

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.cases import FAMILY, LAYERS, Case, Conv
 from benchmarks.comparisons import COMPARISONS, depth_memory
+from benchmarks.large import Large, Plan
 from benchmarks.measure import (
     BFLOAT16,
     COLLAPSED,
@@ -155,14 +156,30 @@ def _others_page(results: Results) -> Iterator[str]:
         yield f"{depth} needs {depth_memory():.1f} times its offsets' size in temporary memory."
 
 
-def pages(results: Results, dtype: str, rounds: int) -> dict[str, str]:
+def _large_inputs(plans: Mapping[Large, Plan]) -> Iterator[str]:
+    if not plans:
+        return
+    yield from ["## Large inputs in plain JAX", f"Forward+backward with {XLA} in float32, compiled but not run:"]
+    rows = [
+        [
+            case.subject,
+            _joined([plan.own_bytes / 1e6], 0),
+            _joined([plan.temporary_bytes / 1e6], 0),
+            _joined([plan.compile_seconds], 1),
+        ]
+        for case, plan in plans.items()
+    ]
+    yield table(["", "Inputs and result, MB", "Temporary MB", "Seconds to compile"], rows)
+
+
+def pages(results: Results, plans: Mapping[Large, Plan], dtype: str, rounds: int) -> dict[str, str]:
     """By file name. A page that has none of its cases is left out."""
     peers = ("jax", TORCHVISION, *((ONNX, NCNN) if jax.default_backend() == "cpu" else ()))
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in peers)
     method = f"Written by `python -m benchmarks`: {dtype}, the median of {rounds} rounds, on {hardware()}; {versions}."
     contents = {
         "results.md": ("Convolution layers", list(_layers_page(results))),
-        "other-cases.md": ("Other operators and hard cases", list(_others_page(results))),
+        "other-cases.md": ("Other operators and hard cases", [*_others_page(results), *_large_inputs(plans)]),
     }
     return {
         name: "\n\n".join([f"# {title}", method, *parts]) + "\n" for name, (title, parts) in contents.items() if parts

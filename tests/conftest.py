@@ -1,5 +1,6 @@
 import os
 import runpy
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,9 @@ import pytest
 # Newer versions of JAX, on which CI repeats the subset, run with their defaults.
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
+
+# For `benchmarks`. It goes last, so that the checkout's jax_deform does not hide the installed one.
+sys.path.append(str(Path(__file__).parents[1]))
 
 # Sharding tests need several devices, and the count is fixed once a backend starts.
 jax.config.update("jax_num_cpu_devices", 4)

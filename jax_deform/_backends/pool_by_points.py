@@ -91,11 +91,13 @@ def pool_gradients(
         }
         return Gradients(sums.x, **merged)
 
+    dx_bytes = 0 if wanted.x is None else math.prod(operands.x.shape[-2:]) * accumulation_dtype(operands.x).itemsize
     cost = _cost(call, operands)
-    if _pooling(call).adaptive and wanted.x is not None:  # The rounds' total of dx, and one round's dx.
-        dx_bytes = math.prod(operands.x.shape[-2:]) * accumulation_dtype(operands.x).itemsize
+    if _pooling(call).adaptive:  # The rounds' total of dx, and one round's dx.
         cost = cost._replace(per_image=cost.per_image + 2 * dx_bytes)
-    return slabs.gradients(of_slab, call, operands, cotangent, wanted, cost, BUDGET_BYTES)
+    # Every slab makes a dx as large as the image. Over a large image, only a large slab is worth that.
+    budget = max(BUDGET_BYTES, cost.per_image + dx_bytes // 2) if is_static(dx_bytes) else BUDGET_BYTES
+    return slabs.gradients(of_slab, call, operands, cotangent, wanted, cost, budget)
 
 
 def _pooling(call: Call) -> Pooling:

@@ -1,4 +1,4 @@
-"""What a back end provides. Any module with the names in `Backend` is a back end, and `registry` lists them."""
+"""What a back end provides. Any module or object with the names in `Backend` is one, and `registry` lists them."""
 
 from typing import Protocol
 

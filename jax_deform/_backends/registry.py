@@ -16,9 +16,9 @@ NATIVE: dict[str, Backend] = {
 
 def choose(platform: str, implementation: Implementation | None, exporting: bool) -> Backend:
     """An export must run without this package, so it keeps the custom calls only if "native" asks for them."""
-    native = NATIVE.get(platform)
+    native, plain_jax = NATIVE.get(platform), xla.FOR_CPU if platform == "cpu" else xla.FOR_ACCELERATORS
     if implementation == "xla" or (implementation is None and exporting):
-        return xla
+        return plain_jax
     if native and native.problem is None:
         return native
     if implementation == "native":
@@ -26,7 +26,7 @@ def choose(platform: str, implementation: Implementation | None, exporting: bool
         raise ValueError(f'implementation="native" has no kernels for the platform {platform!r}: {reason}')
     if native:
         _warn_once(f"jax_deform is running its slower plain-JAX path on the platform {platform!r}: {native.problem}.")
-    return xla
+    return plain_jax
 
 
 @functools.cache

@@ -44,6 +44,7 @@ class Slab(NamedTuple):
     origin: Array | None = None  # The int32 index of the slab's first output pixel, of shape (n,).
     dx_so_far: DxSoFar | None = None  # None too if the gradient of x is not wanted.
     covering_count: int = 1  # How many slabs of this one's size would cover the image.
+    beside_x: Array | None = None  # The slab's images' part of the array of that name that `gradients` was given.
 
 
 SlabGradients = Gradients[Array | DxSoFar]
@@ -53,6 +54,7 @@ class _PerImage(NamedTuple):
     x: Any
     kernel: Any
     bias: Any
+    beside_x: Any
 
 
 class _PerPixel(NamedTuple):
@@ -72,9 +74,9 @@ class _Arrays(NamedTuple):
     per_pixel: _PerPixel
 
     @staticmethod
-    def of(arrays: Operands | Gradients, y: Any = None) -> "_Arrays":
+    def of(arrays: Operands | Gradients, y: Any = None, beside_x: Any = None) -> "_Arrays":
         x, offset, mask, kernel, bias, grid = Gradients.of(arrays)
-        return _Arrays(_PerImage(x, kernel, bias), _PerPixel(offset, mask, grid, y))
+        return _Arrays(_PerImage(x, kernel, bias, beside_x), _PerPixel(offset, mask, grid, y))
 
     def as_a(self, kind: type[_Fields]) -> _Fields:
         fields = self.per_image._asdict() | self.per_pixel._asdict()
@@ -111,13 +113,16 @@ def gradients(
     wanted: Gradients[ShapeDtypeStruct],
     cost: Cost,
     budget: int,
+    beside_x: Array | None = None,
 ) -> Gradients[Array]:
-    """As `forward`, for a backward pass."""
+    """As `forward`, for a backward pass. `beside_x` is any array with the batch axes of x, and is cut as x is."""
 
     def of_slab(call: Call, inputs: _Arrays, types: _Arrays, slab: Slab) -> _Arrays:
+        slab = slab._replace(beside_x=inputs.per_image.beside_x)
         return _Arrays.of(function(call, inputs.as_a(type(operands)), inputs.per_pixel.y, types.as_a(Gradients), slab))
 
-    return _run(of_slab, call, _Arrays.of(operands, cotangent), _Arrays.of(wanted), cost, budget).as_a(Gradients)
+    inputs = _Arrays.of(operands, cotangent, beside_x)
+    return _run(of_slab, call, inputs, _Arrays.of(wanted), cost, budget).as_a(Gradients)
 
 
 def _run(function: _Pass, call: Call, inputs: _Arrays, types: _Arrays, cost: Cost, budget: int) -> _Arrays:

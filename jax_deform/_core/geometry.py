@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import max_dim
 
+from jax_deform._core import interpolation
 from jax_deform._core.arguments import IntOrInts, Ints, choice, integer, is_sequence, is_static, per_axis
 from jax_deform._core.arrays import constant
 from jax_deform._core.limits import MAX_COORDINATE, MAX_LEVELS, MAX_PIXELS, check_column, check_limit
@@ -28,6 +29,11 @@ _FOREIGN_BOUNDARIES = {
     "mirror": "reflect",
     "constant": "zeros",
 }
+
+
+def dilated(kernel_size: Ints, dilation: Ints) -> Ints:
+    """How many pixels the dilated kernel covers along each axis."""
+    return tuple((size - 1) * step + 1 for size, step in zip(kernel_size, dilation, strict=True))
 
 
 def explicit_padding(padding: Any, rank: int) -> Pads:
@@ -115,7 +121,7 @@ class Geometry:
         kernel_shape = per_axis("kernel_size", kernel_size, rank)
         strides = per_axis("strides", strides, rank)
         dilation = per_axis("kernel_dilation", kernel_dilation, rank)
-        spans = [(taps - 1) * step + 1 for taps, step in zip(kernel_shape, dilation, strict=True)]
+        spans = dilated(kernel_shape, dilation)
         if isinstance(padding, str):
             mode = choice("padding", padding, ("SAME", "SAME_LOWER", "VALID"))
             pads = tuple(lax.padtype_to_pads(input_shape, spans, strides, mode))
@@ -146,9 +152,18 @@ class Geometry:
         return len(self.output_shape)
 
     @property
+    def filter(self) -> interpolation.Filter:
+        return interpolation.CUBIC if self.cubic else interpolation.LINEAR
+
+    @property
     def degree(self) -> int:
-        """The degree of the interpolating polynomial. Along each axis, a sample reads `degree + 1` pixels."""
-        return 3 if self.cubic else 1
+        """The degree of the filter's polynomials."""
+        return len(self.filter[0]) - 1
+
+    @property
+    def corners(self) -> int:
+        """How many pixels one sample reads."""
+        return len(self.filter) ** self.rank
 
     @property
     def taps(self) -> int:
@@ -156,8 +171,7 @@ class Geometry:
 
     @property
     def spans(self) -> Ints:
-        """How many pixels the dilated window covers along each axis."""
-        return tuple((taps - 1) * step + 1 for taps, step in zip(self.kernel_shape, self.dilation, strict=True))
+        return dilated(self.kernel_shape, self.dilation)
 
     @property
     def input_pixels(self) -> int:
@@ -167,13 +181,16 @@ class Geometry:
     def output_pixels(self) -> int:
         return math.prod(self.output_shape)
 
+    def undisplaced(self, axis: int, pixel: Array, tap: Array) -> Array:
+        """Along one axis, the position of the window's `tap` at the output's `pixel`. All three are int32."""
+        return pixel * self.strides[axis] - constant(self.pad_low[axis], jnp.int32) + tap * self.dilation[axis]
+
     def tap_coordinates(self, axis: int) -> Array:
         """Each tap's undisplaced position along one axis, as int32 that broadcasts to (*output_shape, G, K)."""
         shape = [size if other == axis else 1 for other, size in enumerate(self.output_shape)]
-        starts = lax.broadcasted_iota(jnp.int32, (*shape, 1, 1), axis) * self.strides[axis]
-        starts -= constant(self.pad_low[axis], jnp.int32)
-        taps = lax.broadcasted_iota(jnp.int32, self.kernel_shape, axis) * self.dilation[axis]
-        return starts + taps.reshape(*[1] * self.rank, 1, self.taps)
+        pixels = lax.broadcasted_iota(jnp.int32, (*shape, 1, 1), axis)
+        taps = lax.broadcasted_iota(jnp.int32, self.kernel_shape, axis).reshape(*[1] * self.rank, 1, self.taps)
+        return self.undisplaced(axis, pixels, taps)
 
     def attributes(self) -> dict[str, np.ndarray]:
         """The geometry as the native handlers read it."""

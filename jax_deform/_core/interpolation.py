@@ -4,9 +4,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import max_dim
 
-# Each pixel's weight as a polynomial in the position's fraction, highest power first. The cubic is Keys', a = -0.75.
-LINEAR = ((-1.0, 1.0), (1.0, 0.0))
-CUBIC = ((-0.75, 1.5, -0.75, 0.0), (1.25, -2.25, 0.0, 1.0), (-1.25, 1.5, 0.75, 0.0), (0.75, -0.75, 0.0, 0.0))
+Filter = tuple[tuple[float, ...], ...]
+
+# A filter has a row for each of the consecutive pixels that a sample reads along one axis. The row is that pixel's
+# weight as a polynomial in the position's fraction, highest power first. An even number of pixels lies around the
+# position, and an odd number around the nearest pixel, where the fraction is that of the position plus a half.
+LINEAR: Filter = ((-1.0, 1.0), (1.0, 0.0))
+# Keys' cubic, with a = -0.75.
+CUBIC: Filter = ((-0.75, 1.5, -0.75, 0.0), (1.25, -2.25, 0.0, 1.0), (-1.25, 1.5, 0.75, 0.0), (0.75, -0.75, 0.0, 0.0))
 
 
 def repeats(boundary: str) -> bool:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jax_deform._core import geometry
 from jax_deform._core.arguments import IntOrInts, Ints, choice, integer, per_axis
 from jax_deform._core.arrays import check_divides, parameter, real_array
+from jax_deform._core.geometry import dilated
 from jax_deform._core.limits import check_column
 from jax_deform._layers.definition import Definition
 from jax_deform._layers.options import CommonOptions
@@ -118,11 +119,6 @@ def widened(kernel: jax.Array, preferred_element_type: DTypeLike | None) -> jax.
 def _wider(a: DTypeLike, b: DTypeLike) -> DTypeLike:
     with jax.numpy_dtype_promotion("standard"):
         return jnp.promote_types(a, b)
-
-
-def dilated(kernel_size: Ints, dilation: Ints) -> Ints:
-    """The dilated kernel's extent on each axis."""
-    return tuple((size - 1) * step + 1 for size, step in zip(kernel_size, dilation, strict=True))
 
 
 def refuse_custom_convolution(name: str, value: object) -> None:

@@ -26,7 +26,7 @@ class CommonOptions:
     """The options of every layer.
 
     Args:
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether the kernels' CUDA gradients must have the same bits on every run. The CPU's always do.
     """
 

@@ -109,7 +109,7 @@ def multi_scale_deform_attention(
             one axis, of all the points level by level.
         method: "linear", or RT-DETRv2's "discrete", which reads pixel `clip(trunc(location * size + 0.5), 0, size - 1)`
             and gives the locations no gradient.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:

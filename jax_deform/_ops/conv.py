@@ -101,7 +101,7 @@ def deform_conv(
             string, or one per axis.
         precision: Of the matrix product, as in `jax.lax`. "highest" keeps a GPU from using TF32, and a CPU from
             rounding samples of bfloat16 data.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:
@@ -189,7 +189,7 @@ def deform_conv_transpose(
             send it to the pixel that `deform_conv` would read. One string, or one per axis.
         precision: Of the matrix product, as in `jax.lax`. "highest" keeps a GPU from using TF32, and a CPU from
             rounding samples of bfloat16 data.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether the result and gradients on CUDA must have the same bits on every run. The CPU kernels'
             always do.
 

@@ -32,7 +32,7 @@ def deform_correlate(
         query: `(*batch, Q, G * D)`: what each query's samples are multiplied by. Nothing is normalised.
         boundary: What lies outside `x`: "zeros", or as in `numpy.pad` "edge", "wrap", "reflect" or "symmetric". One
             string, or one per axis.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_deform._backends.xla.corners import outside_weight
 from jax_deform._core.arguments import Ints
 from jax_deform._core.arrays import accumulation_dtype, reshape_examples, zero_unless
 from jax_deform._core.compilation import on_host
+from jax_deform._core.corners import outside_weight
 from jax_deform._core.geometry import Geometry
 
 

@@ -84,7 +84,7 @@ def equi_conv(
             `jax.lax.conv_general_dilated`.
         precision: Of the matrix product, as in `jax.lax`. "highest" keeps a GPU from using TF32, and a CPU from
             rounding samples of bfloat16 data.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:

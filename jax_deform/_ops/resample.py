@@ -104,7 +104,7 @@ def resample(
             string, or one per axis.
         fill_value: Of shape `()`, and may be traced: what a pixel outside `x` holds on an axis with "zeros". So NaN
             marks the samples that give weight to such a pixel. A non-finite fill adds nothing to any gradient.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:
@@ -177,7 +177,7 @@ def warp(
             string, or one per axis.
         fill_value: Of shape `()`, and may be traced: what a pixel outside `x` holds on an axis with "zeros". So NaN
             marks the samples that give weight to such a pixel. A non-finite fill adds nothing to any gradient.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:
@@ -219,7 +219,7 @@ def splat(
             "trilinear" and "bicubic".
         boundary: Where a write outside the image goes. "zeros" drops it; "edge", "wrap", "reflect" and "symmetric"
             send it to the pixel that `warp` would read. One string, or one per axis.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether the result and gradients on CUDA must have the same bits on every run. The CPU kernels'
             always do.
 

@@ -141,7 +141,7 @@ def deform_psroi_pool(
         spatial_scale: Pixels of `x` per image pixel, such as 1 / 16 for a feature map of stride 16.
         samples_per_bin: The number of samples along each axis of a bin.
         offset_scale: The share of the box's height or width by which an offset of 1 moves a bin.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:
@@ -231,7 +231,7 @@ def deform_roi_align(
         aligned: If True, a box starts at `x1 * spatial_scale - 0.5`, since its pixel centres lie at halves. If False it
             starts at `x1 * spatial_scale`, and is at least a pixel wide and high.
         offset_scale: The share of the box's height or width by which an offset of 1 moves a bin.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:

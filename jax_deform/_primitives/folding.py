@@ -58,7 +58,7 @@ def _repays(operation: Channelwise, examples: GatherOperands, count: int, is_las
     if not is_static(images, copied) or copied * count > MAX_COPIED_ELEMENTS:
         return False
     # Each mapped image is spared finding its corners, and two of those cost about as much as moving one element.
-    corners = images * samples * examples.offset.shape[-3] * (geometry.degree + 1) ** geometry.rank
+    corners = images * samples * examples.offset.shape[-3] * geometry.corners
     return corners >= 2 * copied
 
 

@@ -49,7 +49,7 @@ def grid_sample(
         mode: "bilinear", "nearest" or "bicubic", in three dimensions too.
         padding_mode: What lies outside the input: "zeros", "border" or "reflection".
         align_corners: Whether -1 and 1 are the centres of the outer pixels, instead of their outer edges.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether the kernels' CUDA gradients must have the same bits on every run. On the CPU they always
             do.
 

@@ -48,7 +48,7 @@ def map_coordinates(
         order: 0 for the nearest pixel, where halves go away from zero, or 1 for linear interpolation.
         mode: What lies outside `input`: "constant", "nearest", "wrap", "mirror" or "reflect".
         cval: Of shape `()`: what a pixel outside `input` holds with "constant".
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether CUDA gradients must have the same bits on every run. The CPU kernels' always do.
 
     Returns:

@@ -59,7 +59,7 @@ def deform_conv2d(
         padding: The zeros on each side: an int, or one for each of height and width.
         dilation: The step from one tap to the next: an int, or one for each of height and width.
         mask: `(N, G * K, Ho, Wo)`, multiplying each sample as it is. None means ones.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether the kernels' CUDA gradients must have the same bits on every run. On the CPU they always
             do.
 
@@ -144,7 +144,7 @@ def dcnv3(
         groups: `G`, the number of channel groups with points of their own.
         offset_scale: Scales the offsets, and the grid about its centre.
         remove_center: Whether the grid's middle point is left out, so that `P = kh * kw - 1`.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether the kernels' CUDA gradients must have the same bits on every run. On the CPU they always
             do.
 
@@ -201,7 +201,7 @@ def dcnv4(
         groups: `G`, the number of channel groups with points of their own.
         offset_scale: Scales the offsets, and the grid about its centre.
         remove_center: Whether the grid's middle point is left out, so that `P = kh * kw - 1`.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether the kernels' CUDA gradients must have the same bits on every run. On the CPU they always
             do.
 

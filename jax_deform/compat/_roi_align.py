@@ -41,7 +41,7 @@ def roi_align(
             `ceil(width / Pw)` samples.
         aligned: If True, a box starts at `x1 * spatial_scale - 0.5`, since its pixel centres lie at halves. If False it
             starts at `x1 * spatial_scale`, and is at least a pixel wide and high.
-        implementation: "native", "xla" (plain JAX), or None for native kernels wherever they exist.
+        implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
         reproducible: Whether the kernels' CUDA gradients must have the same bits on every run. On the CPU they always
             do.
 

@@ -7,8 +7,8 @@ import haiku as hk
 from jax import lax
 
 from jax_deform._core.arguments import IntOrInts, Ints, integer, is_sequence, per_axis
-from jax_deform._core.geometry import Padding
-from jax_deform._layers.convolution import ConvArguments, dilated
+from jax_deform._core.geometry import Padding, dilated
+from jax_deform._layers.convolution import ConvArguments
 
 HaikuPadding = Padding | hk.pad.PadFn | Sequence[hk.pad.PadFn]
 

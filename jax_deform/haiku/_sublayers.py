@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_deform._core.geometry import dilated
 from jax_deform._layers import sublayers
 from jax_deform._layers.arrays import as_float
-from jax_deform._layers.convolution import dilated
 from jax_deform._layers.definition import Definition
 from jax_deform._layers.plain_conv import ConvHook, hook_for
 from jax_deform._layers.predicting import centred_padding

@@ -9,6 +9,7 @@ import jax_deform
 from benchmarks.cases import LAYERS, Conv
 from benchmarks.compiled import DTYPES, figures, main, temporary_bytes, training_step
 from benchmarks.deviceless import compile_for_gpu, mesh, steps
+from benchmarks.large import LARGE
 
 pytestmark = pytest.mark.gpu_compiler
 
@@ -74,6 +75,12 @@ def test_adaptive_pooling_does_not_hold_a_second_gradient_of_the_batch():
     x, boxes = ShapeDtypeStruct((32, 200, 336, 256), jnp.float32), ShapeDtypeStruct((32, 16, 4), jnp.float32)
     gradient = jax.grad(lambda x, boxes: jax_deform.deform_roi_align(x, boxes, output_size=7, sampling_ratio=0).sum())
     assert temporary_bytes(compile_for_gpu(gradient, x, boxes)) <= GIGABYTE
+
+
+@pytest.mark.parametrize("case", LARGE, ids=lambda case: case.name)
+def test_the_xla_path_does_not_hold_the_samples_of_a_large_image(case):
+    plan = case.plan(compile_for_gpu)
+    assert plan.temporary_bytes <= 256e6 + 3 * plan.own_bytes
 
 
 def test_a_program_in_slabs_is_not_counted_as_whole():

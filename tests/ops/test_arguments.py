@@ -88,7 +88,8 @@ def test_implementation_chooses_between_kernels_and_plain_jax(build):
 def test_a_forgotten_or_extra_axis_is_an_error(build):
     """With one image and one group, so that the remaining sizes would still broadcast."""
     case = build((1,), **({"groups": 1} if build in map(op.OPERATORS.get, op.WITH_GROUPS) else {}))
-    for name in set(case.arrays) - {case.image}:
+    gives_the_rank = "kernel" if build is op.plain else None
+    for name in set(case.arrays) - {case.image, gives_the_rank}:
         shape = case.arrays[name].shape
         for wrong in [(1, *shape), *(shape[:axis] + shape[axis + 1 :] for axis in range(len(shape)))]:
             with pytest.raises(ValueError, match="must"):

@@ -6,6 +6,7 @@ import pytest
 from support import operators as op
 from support.checks import both_passes, on_cpu, temporary_bytes
 
+from benchmarks.large import LARGE
 from jax_deform._backends import cpu
 
 BOUND = 64 * 2**20 if on_cpu() else 10**9
@@ -77,6 +78,12 @@ def test_operands_shared_by_the_batch_are_not_copied(layer):
 def test_the_xla_path_does_not_hold_the_whole_batch(layer):
     case = layer_case(layer)
     assert passes_need(case, 400, implementation="xla") <= 2**30
+
+
+@pytest.mark.parametrize("case", LARGE, ids=lambda case: case.name)
+def test_the_xla_path_does_not_hold_the_samples_of_a_large_image(case):
+    plan = case.plan()
+    assert plan.temporary_bytes <= 256e6 + 3 * plan.own_bytes
 
 
 def test_one_large_image_needs_no_more():

@@ -129,7 +129,9 @@ def _scales(case, cotangent, y, gradients):
         for _ in range(4):
             other_y, pullback = case.replace(**{k: flipped(a) for k, a in case.arrays.items() if k in DATA}).analytic()
             samples.append(pullback(flipped(cotangent)) | {"y": other_y})
-    return {name: max(largest(sample[name]) for sample in samples) for name in samples[0]}
+    scales = {name: max(largest(sample[name]) for sample in samples) for name in samples[0]}
+    # Terms that cancel whatever their signs leave only the oracle's own rounding, which says nothing of their size.
+    return {name: scales["y"] if 0 < scale < 1e-15 * scales["y"] else scale for name, scale in scales.items()}
 
 
 def check(case, implementation="native", wanted=None):

@@ -8,7 +8,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jax_deform._backends import extensions, pool_by_points, slabs
 from jax_deform._backends.cuda import handlers, missing
-from jax_deform._backends.cuda.products import Products
+from jax_deform._backends.cuda.products import CudaProducts
 from jax_deform._backends.slabs import Cost, Slab, SlabGradients
 from jax_deform._backends.xla import plain
 from jax_deform._core.arrays import accumulation_dtype, sum_to
@@ -44,7 +44,7 @@ pool_gradients = partial(pool_by_points.pool_gradients, gather_gradients)
 
 
 def conv(call: Call, operands: ConvOperands, y: ShapeDtypeStruct) -> Array:
-    cost = Cost(per_pixel=Products(call, operands.kernel).bytes_per_pixel(forward=True))
+    cost = Cost(per_pixel=CudaProducts(call, operands.kernel).bytes_per_pixel(forward=True))
     return slabs.forward(_conv, call, operands, y, cost, BUDGET_BYTES)
 
 
@@ -53,7 +53,7 @@ def conv_gradients(
 ) -> Gradients[Array]:
     per_image, per_pixel = handlers.gradients_cost(call, operands.sampled, cotangent, wanted)
     if wanted.kernel is not None or _any_sampled(wanted):
-        per_pixel += Products(call, operands.kernel).bytes_per_pixel(forward=False)
+        per_pixel += CudaProducts(call, operands.kernel).bytes_per_pixel(forward=False)
     return slabs.gradients(_conv_gradients, call, operands, cotangent, wanted, Cost(per_image, per_pixel), BUDGET_BYTES)
 
 
@@ -73,7 +73,7 @@ def _gather_gradients(
 
 
 def _conv(call: Call, operands: ConvOperands, y: ShapeDtypeStruct, slab: Slab) -> Array:
-    products = Products(call, operands.kernel)
+    products = CudaProducts(call, operands.kernel)
     value = products.result(handlers.columns(call, operands.sampled, slab, products.planes))
     if operands.bias is None:
         return value
@@ -83,7 +83,7 @@ def _conv(call: Call, operands: ConvOperands, y: ShapeDtypeStruct, slab: Slab) -
 def _conv_gradients(
     call: Call, operands: ConvOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct], slab: Slab
 ) -> SlabGradients:
-    products = Products(call, operands.kernel)
+    products = CudaProducts(call, operands.kernel)
     gradients: SlabGradients = Gradients()
     columns = None
     # XLA would fuse a slab's slice of the cotangent into the products, and can then fail to tile them.

@@ -1,12 +1,12 @@
 """The plain convolution as XLA's own, which every back end but the CPU's uses."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
-from jax.core import max_dim, min_dim
 
 from jax_deform._core import interpolation
 from jax_deform._core.arguments import is_static
@@ -26,6 +26,19 @@ def conv_gradients(
     moving = {name: getattr(operands, name) for name in wanted.names}
     y, pullback = jax.vjp(lambda moving: _convolve_batch(call, operands._replace(**moving)), moving)
     return Gradients(**pullback(jnp.broadcast_to(cotangent, y.shape).astype(y.dtype))[0])
+
+
+def of_columns(call: Call, columns: Array, kernel: Array) -> Array:
+    """The product of (*batch, *out, K, C) columns and one ungrouped kernel, summed in the order of `lax.conv`.
+
+    Each image's columns are convolved as one row of pixels, in which the windows lie end to end.
+    """
+    *outputs, taps, channels = columns.shape
+    images = math.prod(outputs[: -call.geometry.rank])
+    rows = columns.reshape(images, 1, call.geometry.output_pixels * taps, channels)
+    kernel, layout = kernel.reshape(1, *kernel.shape[-3:]), ("NHWC", "HWIO", "NHWC")
+    y = lax.conv_general_dilated(rows, kernel, (1, taps), "VALID", dimension_numbers=layout, precision="highest")
+    return y.reshape(*outputs, kernel.shape[-1])
 
 
 def _convolve_batch(call: Call, operands: PlainConvOperands) -> Array:
@@ -73,9 +86,9 @@ def _xla_can_pad(span: int, low: int, high: int) -> bool:
     """Whether neither the convolution nor its gradient, which is padded by `span - 1 - pad`, has a negative padding.
 
     On the CPU, jaxlib 0.10.2 reads outside the image when a convolution crops an axis at its start, and pads the end by
-    no more than that crop. Only "SAME" and "SAME_LOWER" pad by symbolic amounts, and those are always safe.
+    no more than that crop.
     """
-    return not is_static(low, high) or (0 <= low < span and 0 <= high < span)
+    return is_static(low, high) and 0 <= low < span and 0 <= high < span
 
 
 def _padded(image: Array, axis: int, boundary: str, low: int, high: int) -> Array:
@@ -98,8 +111,8 @@ def _padded(image: Array, axis: int, boundary: str, low: int, high: int) -> Arra
         tiles = [-(-count // distinct) if other == axis else 1 for other in range(image.ndim)]
         return lax.slice_in_dim(jnp.tile(part, tiles), 0, count, axis=axis)
 
-    before, after = max_dim(low, 0), max_dim(high, 0)
+    if not is_static(low, high):  # Only "SAME" and "SAME_LOWER" pad by symbolic amounts, and they never crop.
+        return jnp.concatenate([outside(-low, low), image, outside(size, high)], axis)
+    before, after = max(low, 0), max(high, 0)
     image = jnp.concatenate([outside(-before, before), image, outside(size, after)], axis)
-    if not is_static(low, high):
-        return image
-    return lax.slice_in_dim(image, max(-low, 0), image.shape[axis] + min_dim(high, 0), axis=axis)
+    return lax.slice_in_dim(image, max(-low, 0), image.shape[axis] + min(high, 0), axis=axis)

@@ -9,7 +9,7 @@ from jax import lax
 from jax2onnx.plugins.plugin_system import PLUGIN_REGISTRY
 
 from jax_deform._core.arguments import Ints
-from jax_deform._layers.convolution import dilated
+from jax_deform._core.geometry import dilated
 from jax_deform.onnx._graph import Graph
 from jax_deform.onnx._patches.registry import Lowering, lowers, replaces
 from jax_deform.onnx._windows import Pads, convolve, fits_attribute, padded_channels_first, slide
