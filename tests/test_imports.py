@@ -62,7 +62,7 @@ def lower(size, implementation):
     function = jax.jit(functools.partial(jax_deform.deform_sample, implementation=implementation))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        lowered = function.trace(np.ones((size, 2)), np.ones((1, 1, 1, 1))).lower(lowering_platforms=["cuda"])
+        lowered = function.trace(np.ones((size, 2)), np.ones((1, 1, 1, 1))).lower(lowering_platforms=("cuda",))
     assert "@jax_deform_cuda" not in lowered.as_text()
     return [str(warning.message) for warning in caught]
 

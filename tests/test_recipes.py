@@ -65,7 +65,7 @@ RECIPES = {
     "slow velocities": (recipe("integrate"), normal(4, 5, 2) / 5000),
     "dysample": (recipe("dysample"), normal(1, 2, 150, 4), normal(1, 4, 300, 2, 2) / 4),
     "deform": (
-        recipe("deform", "recipes.md", 1, implementation=None),
+        recipe("deform", "recipes.md", 1),
         normal(2, 300, 2),
         normal(2, 300, 27),
         normal(3, 3, 2, 2),

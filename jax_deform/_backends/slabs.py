@@ -130,7 +130,8 @@ def _run(function: _Pass, call: Call, inputs: _Arrays, types: _Arrays, cost: Cos
     if 0 in batch + geometry.output_shape:
         return jax.tree.map(jnp.zeros_like, types)
     work = _Work(len(call.shards), batch[len(call.shards) :], geometry.output_shape if cost.per_pixel else ())
-    if is_static(*work.images, geometry.input_pixels, geometry.output_pixels) and work.bytes(cost) > budget:
+    sizes = *work.images, geometry.input_pixels, geometry.output_pixels, *cost, budget
+    if is_static(*sizes) and work.bytes(cost) > budget:
         slab = _largest_slab(work, cost, budget, (inputs, types))
         if slab != work:
             return _over_images(function, call, work, slab, inputs, types)

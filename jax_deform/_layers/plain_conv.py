@@ -26,7 +26,7 @@ ConvHook = Callable[..., jax.Array]
 
 def hook_for(definition: Definition) -> ConvHook:
     """The hook with which a layer runs its sublayers."""
-    return functools.partial(plain_conv, implementation=definition.implementation, predictor=definition.may_mix_pixels)
+    return functools.partial(plain_conv, **definition.operator_keywords, predictor=definition.may_mix_pixels)
 
 
 @one_program(arrays=("x", "kernel"))
@@ -44,6 +44,7 @@ def plain_conv(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Any = None,
     implementation: Implementation | None = "xla",
+    reproducible: bool = False,
     predictor: bool = False,
 ) -> jax.Array:
     """The hook itself. Both frameworks' `dimension_numbers` always say that channels are last.
@@ -56,7 +57,7 @@ def plain_conv(
     if math.prod(kernel.shape[:-2]) * max(x.shape[-1], kernel.shape[-1]) > MAX_COLUMN:
         implementation = "xla"  # A predictor has more outputs than its layer, so it alone may be past the limit.
     kernel, window = widened(kernel, preferred_element_type), (strides, padding, rhs_dilation)
-    options = {"precision": precision, "implementation": implementation, "reproducible": False, "predictor": predictor}
-    y = convolve(x, None, kernel, None, None, window, feature_group_count, **options)
+    options = {"precision": precision, "implementation": implementation, "reproducible": reproducible}
+    y = convolve(x, None, kernel, None, None, window, feature_group_count, predictor=predictor, **options)
     y = y if preferred_element_type is None else y.astype(preferred_element_type)
     return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)

@@ -68,7 +68,7 @@ EITHER_PASS = [
     ({"x": ones(2, 20, 0), "dx": ABSENT}, "taps times channels"),
     ({"x": ones(2, 20, 6, dtype=np.int32)}, "x must be float32"),
     ({"x": ABSENT}, "x is needed"),
-    ({"offset": ABSENT}, "offset must have at least 5 axes"),
+    ({"offset": ABSENT}, "a call without an offset is a plain convolution"),
     ({"offset": ones(2, 4, 5, 3, 2, 1), "doffset": ABSENT}, "offset must be a batch"),
     ({"offset": ones(2, 4, 4, 3, 2, 2), "doffset": ABSENT}, "offset must be a batch"),
     ({"offset": ones(2, 4, 5, 4, 2, 2), "doffset": ABSENT}, "groups must divide"),

@@ -32,6 +32,13 @@ def test_strict_promotion(build, x64, data, others, implementation):
     assert "xf64>" not in lowered.as_text(), "an array, unlike a Python scalar, must not become float64"
 
 
+def test_strict_promotion_on_an_image_that_plain_jax_cuts_into_slabs():
+    x, flow = (jax.ShapeDtypeStruct((1, 512, 512, width), jnp.float32) for width in (4, 2))
+    gradient = jax.jit(jax.grad(lambda x, flow: jax_deform.warp(x, flow, implementation="xla").sum()))
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.enable_x64():
+        assert "stablehlo.while" in gradient.lower(x, flow).as_text()
+
+
 def test_strict_promotion_in_the_plain_functions():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         offset = jax_deform.equi_offsets((4, 8), 3).astype(jnp.bfloat16)

@@ -78,6 +78,14 @@ def test_a_transposed_convolution_takes_a_symbolic_output_shape():
     assert_close(program.call(other.arrays), other.analytic()[0])
 
 
+def test_any_number_of_channels_and_points_on_one_image_size():
+    case = op.sample(groups=1)
+    points = "_, _, _, p, ..."
+    program = exported(case.function(None), case.arrays, {"x": "_, _, _, c", "positions": points, "weights": points})
+    other = op.sample(groups=1, channels=3, points=5)
+    assert_close(program.call(other.arrays), other.analytic()[0])
+
+
 def test_attention_takes_any_number_of_queries():
     case, other = op.attention(), op.attention((3,), queries=2)
     program = exported(case.function("xla"), case.arrays, {"value": "b, ...", "locations": QUERIES, "weights": QUERIES})

@@ -50,12 +50,13 @@ class Spares:
         if (count := _poll_count(call.geometry, sharing, width)) == 0:
             return None
         owners = jnp.sort(_polled_pixels(call.geometry, offset, images, count), -2)
-        none = jnp.zeros((*images, call.geometry.input_pixels, owners.shape[-1], 1), jnp.int32)
+        # The directory is as large as the image, so that one array also serves to find each owner's first spare.
+        directory = jnp.zeros((*images, call.geometry.input_pixels, owners.shape[-1], 1), jnp.int32)
         numbers = lax.broadcasted_iota(jnp.int32, (1, *owners.shape, 1), owners.ndim - 1)
-        counts = indexing.added(none, owners[None], jnp.ones_like(numbers))
-        last = indexing.added(none, owners[None], numbers, lax.scatter_max)
-        exponent = 31 - lax.clz(jnp.maximum(counts, 1))
-        return cls(owners, (last + 1 - counts) << _COUNT_BITS | exponent)
+        directory = indexing.added(directory, owners[None], numbers - 2 * _MOST_POLLS, lax.scatter_min)
+        first = indexing.read(directory, owners[None]) + 2 * _MOST_POLLS
+        exponent = 31 - lax.clz(numbers + 1 - first)  # The last of an owner's spares has the largest.
+        return cls(owners, indexing.added(directory, owners[None], first << _COUNT_BITS | exponent, lax.scatter_max))
 
     @property
     def count(self) -> int:
@@ -81,7 +82,9 @@ def redirected(directory: Array, pixels: Array, origin: Array | None) -> Array:
     """`pixels`, as `indexing` takes them, with each crowded one replaced by one of its spares."""
     entry = indexing.read(directory, jnp.maximum(pixels, 0))[..., 0]
     # The turn depends on all that tells one term of a pixel from another: the term's place in its slab, and the slab.
-    place = jnp.uint32(0) if origin is None else _scrambled(origin.astype(jnp.uint32) + _iota(origin.shape, 0)).sum()
+    place = jnp.uint32(0)
+    if origin is not None:
+        place = _scrambled(origin.astype(jnp.uint32) + _iota(origin.shape, 0)).sum(dtype=jnp.uint32)
     for axis in range(pixels.ndim - 1):
         place = place * jnp.uint32(0x9E3779B1) + _iota(pixels.shape, axis)
     exponent = entry & (2**_COUNT_BITS - 1)

@@ -1,4 +1,4 @@
-"""The plain convolution as XLA's own, which every back end but the CPU's uses."""
+"""The plain convolution as XLA's own, which is used wherever the CPU kernels are not."""
 
 import math
 from collections.abc import Callable
