@@ -45,9 +45,13 @@ def names_with(text, instruction):
 
 
 def assert_on_kernels(text, names):
-    """`reproducible` does not change a forward loop, so XLA may keep only one of the two."""
+    """`reproducible` does not change a forward loop, so XLA may keep only one of the two.
+
+    The plain convolution is XLA's own on a GPU.
+    """
+    names = set(names) - {"plain", "reproducible_plain"}
     forward, backward = (names_with(text, f'_target="{target}"') for target in (handlers.FORWARD, handlers.BACKWARD))
-    assert backward == set(names)
+    assert backward == names
     assert {name.removeprefix("reproducible_") for name in forward} == {n.removeprefix("reproducible_") for n in names}
 
 
