@@ -48,6 +48,13 @@ def test_crowds_of_every_size_in_each_image_and_group():
         np.testing.assert_allclose(dx[image, first : first + 10, group], 0.1 * counts, rtol=1e-3)
 
 
+@pytest.mark.parametrize("crowd", [0, 200_000])
+def test_fewer_samples_than_pixels(crowd):
+    pixels = np.random.default_rng(0).permutation(np.r_[np.zeros(crowd), 1 + np.arange(250_000 - crowd)])
+    dx = gradient_of(lambda x: jax_deform.resample(x, np.float32(pixels[:, None]), **XLA))(jnp.ones((2**20, 1)))
+    np.testing.assert_allclose(dx[:, 0], 0.1 * np.bincount(pixels.astype(int), minlength=2**20), rtol=1e-3)
+
+
 def test_a_splat_of_a_whole_image_into_one_pixel():
     flow = np.float32([3, 4] - np.moveaxis(np.indices((1000, 1000)), 0, -1))
     assert jax_deform.splat(jnp.full((1000, 1000, 1), TERM), flow, **XLA)[3, 4, 0] == pytest.approx(1e5, rel=1e-3)

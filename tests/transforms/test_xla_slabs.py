@@ -75,7 +75,11 @@ def test_slabs_keep_the_bits_of_lax_at_zero_offsets(use_budget):
 
 @needs_four_devices
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@op.cases(conv=op.conv((8,), (6,)), with_spare_pixels=op.sample((4,), (6,), queries=2000))
+@op.cases(
+    conv=op.conv((8,), (6,)),
+    with_spare_pixels=op.sample((4,), (6,), queries=2000),
+    large_image=op.sample((4,), (20_000,), queries=2000),
+)
 def test_the_loop_leaves_a_sharded_batch_where_it_is(case, axis_type, use_budget):
     use_budget(100)
     hlo = check_sharded(case, case.function("xla"), make_mesh(axis_type, a=4), batch_specs(case, "a")).as_text()

@@ -5,6 +5,7 @@ import functools
 import math
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
@@ -44,17 +45,29 @@ class PlainJax:
     def gather_gradients(
         self, call: Call, operands: _Operands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
     ) -> Gradients[Array]:
-        batch, spares = call.batch_shape(operands, cotangent), None
-        if wanted.x is not None and 0 not in batch:
-            spares = crowds.Spares.poll(call, operands.offset, batch, wanted.x)
-            if spares is not None:
-                *images, pixels, channels = wanted.x.shape
-                dx = ShapeDtypeStruct((*images, pixels + spares.count, channels), accumulation_dtype(wanted.x))
-                wanted = wanted._replace(x=dx)
-        directory = None if spares is None else spares.directory
+        geometry, batch, dx = call.geometry, call.batch_shape(operands, cotangent), wanted.x
         cost, budget = self._cost_and_budget(call, operands, forward=False)
-        found = slabs.gradients(self._slab_gradients, call, operands, cotangent, wanted, cost, budget, directory)
-        return found if spares is None or found.x is None else found._replace(x=spares.added_to_owners(found.x))
+
+        def run(wanted: Gradients[ShapeDtypeStruct], directory: Array | None = None) -> Gradients[Array]:
+            found = slabs.gradients(self._slab_gradients, call, operands, cotangent, wanted, cost, budget, directory)
+            return jax.tree.map(lambda gradient, goal: gradient.astype(goal.dtype), found, wanted)
+
+        if dx is None or 0 in batch or (spares := crowds.Spares.poll(call, operands.offset, batch, dx)) is None:
+            return run(wanted)
+
+        def with_spares() -> Gradients[Array]:
+            longer = (*dx.shape[:-2], spares.pixels + spares.count, dx.shape[-1])
+            found = run(wanted._replace(x=ShapeDtypeStruct(longer, accumulation_dtype(dx))), spares.directory())
+            assert found.x is not None
+            return found._replace(x=spares.added_to_owners(found.x).astype(dx.dtype))
+
+        # Spare pixels cost a few passes over the whole image. A few samples in a large image would not repay those, so
+        # such a call looks for a crowd first.
+        terms = math.prod(batch) * geometry.output_pixels * geometry.taps * geometry.corners
+        pixels = math.prod(dx.shape[:-1])
+        if is_static(terms, pixels) and terms < pixels:
+            return lax.cond(spares.any_crowd(), with_spares, lambda: run(wanted))
+        return with_spares()
 
     conv_gradients = gather_gradients
     plain_conv, plain_conv_gradients = staticmethod(plain.conv), staticmethod(plain.conv_gradients)

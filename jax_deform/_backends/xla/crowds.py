@@ -37,9 +37,7 @@ class Spares:
     """The spare pixels of a batch of images."""
 
     owners: Array  # (*batch, spares, G), in rising order, so that a pixel's spares are consecutive.
-    # (*batch, pixels, G, 1). A pixel uses a power of two of its spares, and its entry holds the first one's number and
-    # then the exponent in `_COUNT_BITS` bits. An exponent of 0 means that the pixel takes its own terms.
-    directory: Array
+    pixels: int  # Of one image.
 
     @classmethod
     def poll(cls, call: Call, offset: Array, batch: Ints, dx: ShapeDtypeStruct) -> Self | None:
@@ -49,23 +47,35 @@ class Spares:
         width = math.prod(size for size in (*images[len(call.shards) :], dx.shape[-1]) if is_static(size))
         if (count := _poll_count(call.geometry, sharing, width)) == 0:
             return None
-        owners = jnp.sort(_polled_pixels(call.geometry, offset, images, count), -2)
-        # The directory is as large as the image, so that one array also serves to find each owner's first spare.
-        directory = jnp.zeros((*images, call.geometry.input_pixels, owners.shape[-1], 1), jnp.int32)
-        numbers = lax.broadcasted_iota(jnp.int32, (1, *owners.shape, 1), owners.ndim - 1)
-        directory = indexing.added(directory, owners[None], numbers - 2 * _MOST_POLLS, lax.scatter_min)
-        first = indexing.read(directory, owners[None]) + 2 * _MOST_POLLS
-        exponent = 31 - lax.clz(numbers + 1 - first)  # The last of an owner's spares has the largest.
-        return cls(owners, indexing.added(directory, owners[None], first << _COUNT_BITS | exponent, lax.scatter_max))
+        return cls(jnp.sort(_polled_pixels(call.geometry, offset, images, count), -2), call.geometry.input_pixels)
 
     @property
     def count(self) -> int:
         return self.owners.shape[-2]
 
+    def any_crowd(self) -> Array:
+        """Whether any pixel owns four spares. The chance that one with 30,000 terms owns fewer is 1e-9."""
+        return (self.owners[..., 3:, :] == self.owners[..., :-3, :]).any()
+
+    def directory(self) -> Array:
+        """(*batch, pixels, G, 1): each pixel's spares, of which the pixel uses a power of two.
+
+        An entry holds the first spare's number, and then the exponent in `_COUNT_BITS` bits. An exponent of 0 means
+        that the pixel takes its own terms.
+        """
+        *images, _, groups = self.owners.shape
+        owners, directory = self.owners[None], jnp.zeros((*images, self.pixels, groups, 1), jnp.int32)
+        numbers = lax.broadcasted_iota(jnp.int32, (*owners.shape, 1), owners.ndim - 2)
+        # The directory is as large as the image, so the same array first serves to find each owner's first spare.
+        directory = indexing.added(directory, owners, numbers - 2 * _MOST_POLLS, lax.scatter_min)
+        first = indexing.read(directory, owners) + 2 * _MOST_POLLS
+        exponent = 31 - lax.clz(numbers + 1 - first)  # The last of an owner's spares has the largest.
+        return indexing.added(directory, owners, first << _COUNT_BITS | exponent, lax.scatter_max)
+
     def added_to_owners(self, dx: Array) -> Array:
         """From a gradient of (*batch, pixels + spares, C) to one of (*batch, pixels, C)."""
         *batch, _, channels = dx.shape
-        pixels, groups = self.directory.shape[-3:-1]
+        pixels, groups = self.pixels, self.owners.shape[-1]
         dx = dx.reshape(*batch, pixels + self.count, groups, channels // groups)
         # One pixel may own a great many spares, so a run of spares that all have one owner is summed beforehand.
         runs = (*batch, self.count // _run_length(self.count), _run_length(self.count), groups)
