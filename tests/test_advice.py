@@ -227,8 +227,8 @@ def pooled(x, implementation):
 @pytest.mark.parametrize(
     ("function", "sizes", "platforms", "pattern"),
     [
-        (warped, "2, h, w, 3", None, 'pass implementation=(".*") to export'),
-        (pooled, "n, 4, 5, 3", None, 'pass implementation=(".*") to export'),
+        (warped, "2, h, w, 3", None, "pass implementation=(None) to export"),
+        (pooled, "n, 4, 5, 3", None, "pass implementation=(None) to export"),
         (warped, "2, 4, 5, 3", ["tpu"], 'use implementation=(None) or (".*")'),
     ],
     ids=["symbolic pixels", "symbolic images", "another platform"],

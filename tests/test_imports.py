@@ -15,6 +15,23 @@ def run(script, folder):
     return run_script(folder / "script.py")
 
 
+def test_a_jaxlib_older_than_the_headers_is_refused_until_it_is_upgraded(tmp_path):
+    script = """
+import jax, jaxlib
+installed, jaxlib.__version__ = jaxlib.__version__, "0.9.0"
+try:
+    import jax_deform
+except ImportError as error:
+    message = f"{error} {error.__cause__}"
+jaxlib.__version__ = installed
+import jax_deform
+print(json.dumps([message, jax_deform.warp([[1.0], [3.0]], [[0.5]], implementation="native")[0, 0].item()]))
+"""
+    message, value = run(script, tmp_path)
+    assert "Upgrade jaxlib" in message
+    assert value == 2
+
+
 def test_importing_loads_no_framework_and_starts_no_backend(tmp_path):
     script = """
 import jax, jax_deform, jax_deform.compat

@@ -197,7 +197,7 @@ class Geometry:
         if not is_static(self.input_pixels, self.output_pixels):
             raise ValueError(
                 f"the native kernels need static sizes, but for the batch's, got an input of {self.levels[0]} and an"
-                f' output of {self.output_shape}: pass implementation="xla" to export with these symbolic sizes'
+                f" output of {self.output_shape}: pass implementation=None to export with these symbolic sizes"
             )
         fields = dataclasses.asdict(self) | {"boundary": [BOUNDARIES.index(name) for name in self.boundary]}
         return {name: np.array(value, np.int64).ravel() for name, value in fields.items() if name != "pad_high"}

@@ -42,7 +42,7 @@ class Pooling:
         if not is_static(self.planes):
             raise ValueError(
                 f"the native kernels need a static number of images to pool from, got {self.planes}: pass"
-                ' implementation="xla" to export with this symbolic size'
+                " implementation=None to export with this symbolic size"
             )
         fields = dataclasses.asdict(self) | {"margin_halves": 2 * self.margin}
         names = ("box_bins", "samples", "margin_halves", "mean_of_kept", "planes", "in_size", "channels_first")

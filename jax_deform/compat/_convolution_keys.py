@@ -177,9 +177,10 @@ def _described(lookalikes: list[Lookalike]) -> str:
 
 def _how_to_load(definition: PredictingConvolution, lookalikes: list[Lookalike]) -> str:
     names = [found.name for found in lookalikes if found.is_alone and not _has_other_window(definition, found.shape)]
-    if not names or not definition.predict_offsets:
+    if not names:
         return _RUN_APART
-    return f"pass {' or '.join(f'predictor={name!r}' for name in names)}"
+    rebuild = "" if definition.predict_offsets else "build the layer with predict_offsets=True and "
+    return f"{rebuild}pass {' or '.join(f'predictor={name!r}' for name in names)}"
 
 
 def _known_predictor(definition: PredictingConvolution, checkpoint: Checkpoint) -> Checkpoint:

@@ -201,6 +201,32 @@ def test_a_bad_predictor(layer, options, error, message):
         convert_torch_state(layer.linen(), modules(dcn=6, head=27), "m.dcn", **options)
 
 
+def test_the_advice_for_a_misplaced_predictor_loads_it():
+    state, without = modules(dcn=6, offset_conv=27), CONV.but(predict_offsets=False)
+    assert "predict_offsets=True and pass predictor='m.offset_conv'" in refusal(without, state, "m.dcn", plain=True)
+    assert "build it with predict_offsets=True" in refusal(without, state, "m.dcn", predictor="m.offset_conv")
+    assert "leave plain out" in refusal(CONV, state, "m.dcn", predictor="m.offset_conv", plain=True)
+    name = re.search(r"nearest names are \['(.*?)'", refusal(CONV, state, "m.dcn", predictor="offset_conv"))[1]
+    assert_close(loaded(CONV, state, "m.dcn", predictor=name), expected(state, "m.dcn", "m.offset_conv"))
+
+
+def test_a_weight_that_only_looks_like_a_masks_is_left_out():
+    state, layer = modules(dcn=6, dcn__conv_offset=18), CONV.but(modulated=False)
+    assert "leave it out of state_dict" in refusal(layer, state | modules(dcn__gate=9), "m.dcn")
+    kernel = convert_torch_state(layer.linen(), state, "m.dcn")["predictor"]["kernel"]
+    np.testing.assert_array_equal(kernel, state["m.dcn.conv_offset.weight"].transpose(2, 3, 1, 0))
+
+
+def test_an_activation_must_not_hold_a_traced_value():
+    def convert(scale):
+        layer = CONV.but(mask_activation=lambda logits: scale * jax.nn.sigmoid(logits))
+        return convert_torch_state(layer.linen(), modules(dcn=6, dcn__conv_offset=27), "m.dcn")
+
+    with pytest.raises(ValueError, match="must not depend on a traced value"):
+        jax.jit(convert)(1.0)
+    assert "predictor" in jax.jit(convert, static_argnums=0)(1.0)
+
+
 def test_an_activation_is_judged_by_its_values():
     state = modules(dcn=6, dcn__conv_offset=27)
     copied = copy.deepcopy(CONV.nnx())

@@ -165,7 +165,7 @@ def test_export_with_any_number_of_images_and_boxes(ratio):
 @cpu_only("other back ends pool through `gather`, which has an error of its own")
 @pytest.mark.parametrize("shapes", [("n, _, _, _", "_, _"), ("_, _, _, _", "r, _"), ("_, _, h, w", "_, _")], ids=str)
 def test_the_native_kernels_refuse_a_symbolic_size_and_name_the_way_out(shapes):
-    with pytest.raises(ValueError, match='pass implementation="xla"'):
+    with pytest.raises(ValueError, match="pass implementation=None"):
         jax.export.export(jax.jit(lambda *arrays: compat.roi_align(*arrays, BINS, implementation="native")))(
             *jax.export.symbolic_args_specs((IMAGES, BOXES), shapes)
         )

@@ -51,7 +51,9 @@ def test_crowds_of_every_size_in_each_image_and_group():
 @pytest.mark.parametrize("crowd", [0, 200_000])
 def test_fewer_samples_than_pixels(crowd):
     pixels = np.random.default_rng(0).permutation(np.r_[np.zeros(crowd), 1 + np.arange(250_000 - crowd)])
-    dx = gradient_of(lambda x: jax_deform.resample(x, np.float32(pixels[:, None]), **XLA))(jnp.ones((2**20, 1)))
+    gradient = gradient_of(lambda x: jax_deform.resample(x, np.float32(pixels[:, None]), **XLA))
+    assert "stablehlo.case" in gradient.lower(jnp.ones((2**20, 1))).as_text()  # It looks for a crowd first.
+    dx = gradient(jnp.ones((2**20, 1)))
     np.testing.assert_allclose(dx[:, 0], 0.1 * np.bincount(pixels.astype(int), minlength=2**20), rtol=1e-3)
 
 

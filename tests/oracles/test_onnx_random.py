@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("error:Explicitly r
 BOUNDARIES = ["zeros", "edge", "wrap", "reflect", "symmetric"]
 # On both sides of the lengths at which GridSample and DeformConv give way to the exact form.
 LONG = [640, 2048, 2049, 8192, 8193, 50_000]
-DTYPES = [np.float32] * 4 + [np.bool_] * 2 + [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32]
+INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32]
 FAR = [1e3, 65_086, 2.0**24, 1e9, 3e9, 1e19, 3e38]
 
 
@@ -38,9 +38,11 @@ class Case(NamedTuple):
 
 
 class Draw:
-    def __init__(self, seed):
+    def __init__(self, seed, turn):
+        """`turn` counts the earlier cases of the same kind. The first four cover every batch and kind of dtype."""
         self.rng = np.random.default_rng(seed)
-        self.batch = self.one_of(1, 2, 3, 6)
+        self.batch = (2, 3, 6, 1)[(turn + turn // 4) % 4]
+        self.dtype = (np.float32, np.bool_, self.one_of(*INTEGERS), np.float32)[turn % 4]
 
     def number(self, low, high):
         return int(self.rng.integers(low, high + 1))
@@ -188,7 +190,7 @@ def sample(draw):
 
 
 def image_and_options(draw, rank):
-    x = draw.converted(draw.array(*draw.sizes(rank), draw.number(1, 2)), draw.one_of(*DTYPES))
+    x = draw.converted(draw.array(*draw.sizes(rank), draw.number(1, 2)), draw.dtype)
     method = draw.one_of("linear", "cubic", "nearest", "nearest")
     options = {"method": method, "boundary": draw.boundary(rank), "fill_value": draw.fill(x.dtype)}
     return x, options, 0 if method == "nearest" else 1e-3
@@ -210,7 +212,7 @@ def warp(draw):
 
 def map_coordinates(draw):
     """It rounds a blend of integers, and any blend with a True is True, so a small error would be a whole one."""
-    rank, order, dtype = draw.number(1, 3), draw.one_of(0, 1, 1), draw.one_of(*DTYPES)
+    rank, order, dtype = draw.number(1, 3), draw.one_of(0, 1, 1), draw.dtype
     sizes, mode = draw.sizes(rank, [640, 2049]), draw.one_of("constant", "nearest", "wrap", "mirror", "reflect")
     image, fill = draw.converted(draw.noise(*sizes), dtype, 100), draw.fill(dtype)
     if np.issubdtype(dtype, np.unsignedinteger):
@@ -305,7 +307,7 @@ def check_that_images_stay_apart(exported, arrays, image):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAX_DEFORM_ONNX_CASES", 4 * len(KINDS)))))
 def test_a_random_case(seed):
-    draw = Draw(seed)
+    draw = Draw(seed, seed // len(KINDS))
     function, arrays, axes, tolerance, batched = KINDS[seed % len(KINDS)](draw)
     names = {"b": draw.one_of("_", "b"), "q": draw.one_of("_", "q"), "_": "_"}
     image = {"d": "d", "h": "h", "w": "w"} if draw.number(0, 1) else {}

@@ -154,7 +154,7 @@ def test_pytorchs_signatures():
         ),
         (
             lambda arrays: jax_deform.warp(arrays["x"], np.ones((1, 1, 1, 2)), implementation="native"),
-            'pass implementation="xla"',
+            "pass implementation=None",
         ),
     ],
     ids=["panorama", "levels", "native"],

@@ -62,7 +62,7 @@ class PlainJax:
             return found._replace(x=spares.added_to_owners(found.x).astype(dx.dtype))
 
         # Spare pixels cost a few passes over the whole image. A few samples in a large image would not repay those, so
-        # such a call looks for a crowd first.
+        # such a call looks for a crowd first. One crowd gives the whole batch its spares, on every device.
         terms = math.prod(batch) * geometry.output_pixels * geometry.taps * geometry.corners
         pixels = math.prod(dx.shape[:-1])
         if is_static(terms, pixels) and terms < pixels:
