@@ -45,7 +45,8 @@ class PlainJax:
     def gather_gradients(
         self, call: Call, operands: _Operands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
     ) -> Gradients[Array]:
-        geometry, batch, dx = call.geometry, call.batch_shape(operands, cotangent), wanted.x
+        geometry, batch = call.geometry, call.batch_shape(operands, cotangent)
+        dx: ShapeDtypeStruct | None = wanted.x
         cost, budget = self._cost_and_budget(call, operands, forward=False)
 
         def run(wanted: Gradients[ShapeDtypeStruct], directory: Array | None = None) -> Gradients[Array]:
