@@ -45,8 +45,7 @@ class PlainJax:
     def gather_gradients(
         self, call: Call, operands: _Operands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
     ) -> Gradients[Array]:
-        geometry, batch = call.geometry, call.batch_shape(operands, cotangent)
-        dx: ShapeDtypeStruct | None = wanted.x
+        geometry, batch, dx = call.geometry, call.batch_shape(operands, cotangent), wanted.x
         cost, budget = self._cost_and_budget(call, operands, forward=False)
 
         def run(wanted: Gradients[ShapeDtypeStruct], directory: Array | None = None) -> Gradients[Array]:
@@ -56,7 +55,7 @@ class PlainJax:
         if dx is None or 0 in batch or (spares := crowds.Spares.poll(call, operands.offset, batch, dx)) is None:
             return run(wanted)
 
-        def with_spares() -> Gradients[Array]:
+        def with_spares(dx: ShapeDtypeStruct) -> Gradients[Array]:
             longer = (*dx.shape[:-2], spares.pixels + spares.count, dx.shape[-1])
             found = run(wanted._replace(x=ShapeDtypeStruct(longer, accumulation_dtype(dx))), spares.directory())
             assert found.x is not None
@@ -67,8 +66,8 @@ class PlainJax:
         terms = math.prod(batch) * geometry.output_pixels * geometry.taps * geometry.corners
         pixels = math.prod(dx.shape[:-1])
         if is_static(terms, pixels) and terms < pixels:
-            return lax.cond(spares.any_crowd(), with_spares, lambda: run(wanted))
-        return with_spares()
+            return lax.cond(spares.any_crowd(), functools.partial(with_spares, dx), functools.partial(run, wanted))
+        return with_spares(dx)
 
     conv_gradients = gather_gradients
     plain_conv, plain_conv_gradients = staticmethod(plain.conv), staticmethod(plain.conv_gradients)
