@@ -68,7 +68,7 @@ def test_transposed_is_the_plain_adjoint(geometry):
     assert_equal(y, np.asarray(adjoint) + case.arrays["bias"])
 
 
-@cpu_only("a GPU's plain convolution sums in an order of its own")
+@cpu_only("only on the CPU do XLA and the kernels sum a window in one order")
 @pytest.mark.parametrize(
     "shape",
     [{}, {"size": (17, 12), "channels": 32, "features": 48}, {"size": (9, 9), "window": 5, "strides": 2}],
@@ -87,7 +87,7 @@ def has_fused_multiply_add():
     return {"avx2", "fma"} <= flags and os.environ.get("JAX_DEFORM_ISA", "").lower() != "baseline"
 
 
-@cpu_only("a GPU's plain convolution sums in an order of its own")
+@cpu_only("only on the CPU do XLA and the kernels sum a window in one order")
 @pytest.mark.subset
 def test_one_window_has_the_bits_of_lax(implementation):
     if implementation == "native" and not has_fused_multiply_add():

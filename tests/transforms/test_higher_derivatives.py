@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import operators as op
 from support.case import subsets
-from support.checks import assert_close, both_passes, expectation, random_like, temporary_bytes
+from support.checks import assert_close, both_passes, expectation, on_cpu_kernels, random_like, temporary_bytes
 from support.derivatives import SECOND_ORDER, TOLERANCE, directional, jvp, second_order, tangents_for
 from support.transforms import assert_trains_on_kernels, compile_and_compare, scanned
 
@@ -26,7 +26,9 @@ def test_jvp_of_both_passes(build):
     passes = both_passes(case.function(), case.floats)
     expected = directional(case, tangents, cotangent)
     function = jvp(lambda arrays: passes(arrays, cotangent))
-    assert_trains_on_kernels(compile_and_compare(function, (case.arrays, tangents), expected, TOLERANCE).as_text())
+    compiled = compile_and_compare(function, (case.arrays, tangents), expected, TOLERANCE)
+    if build is not op.plain or on_cpu_kernels():  # Elsewhere a plain convolution is XLA's.
+        assert_trains_on_kernels(compiled.as_text())
 
 
 @op.each("transposed", "sample", "cubic", "splat", "correlate", "roi_align", "gated_depth")
