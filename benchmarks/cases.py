@@ -65,7 +65,7 @@ class Conv(Case):
 
     def as_predictor(self, x: Array, kernel: Array) -> Array:
         """The plain convolution as a layer runs its predictor."""
-        options = {"precision": None, "implementation": "native", "reproducible": False, "predictor": True}
+        options = {"precision": None, "implementation": "native", "reproducible": False, "accuracy": "offsets"}
         return convolve(x, None, kernel, None, None, (1, "SAME"), 1, **options)
 
     @property

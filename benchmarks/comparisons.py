@@ -17,7 +17,7 @@ from benchmarks.cases import Conv, noise
 from benchmarks.contender import Contender, from_jax, from_layer
 from jax_deform import compat
 
-_Pair = tuple[Contender, Contender]
+Pair = tuple[Contender, Contender]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,23 +25,23 @@ class Comparison:
     name: str
     subject: str
     mark: str
-    contenders: Callable[[], _Pair]
+    contenders: Callable[[], Pair]
 
 
 def _arguments(function: Callable[..., jax.Array], *inputs: np.ndarray) -> tuple[Sequence[np.ndarray], np.ndarray]:
     return inputs, noise(*jax.eval_shape(function, *inputs).shape)
 
 
-def _alone(function: Callable[..., jax.Array], *inputs: np.ndarray, dtype: str = "float32") -> Contender:
+def alone(function: Callable[..., jax.Array], *inputs: np.ndarray, dtype: str = "float32") -> Contender:
     return from_jax(function, *_arguments(function, *inputs), dtype, comparable=False)
 
 
 def _conv(shape: tuple[int, ...], channels: int, features: int, dtype: str = "float32") -> Contender:
     case = Conv("", 0, 0, shape, channels, features)
-    return _alone(case, *case.inputs(1), dtype=dtype)
+    return alone(case, *case.inputs(1), dtype=dtype)
 
 
-def _beside_grid_sample(shape: tuple[int, ...], channels: int, operator: str, method: str = "linear") -> _Pair:
+def _beside_grid_sample(shape: tuple[int, ...], channels: int, operator: str, method: str = "linear") -> Pair:
     """Every pixel reads a few pixels from its own place."""
 
     def as_points(x: jax.Array, positions: jax.Array) -> jax.Array:
@@ -54,7 +54,7 @@ def _beside_grid_sample(shape: tuple[int, ...], channels: int, operator: str, me
     return from_jax(function, inputs, cotangent, "float32"), torch_peers.resampling(x, positions, cotangent, method)
 
 
-def _beside_map_coordinates(images: int, shape: tuple[int, ...], side: int | None = None) -> _Pair:
+def _beside_map_coordinates(images: int, shape: tuple[int, ...], side: int | None = None) -> Pair:
     """One channel, read near every pixel, or in each image on a square of `side` points. Each has its own layout."""
     x, rank = noise(images, *shape), len(shape)
     if side is None:
@@ -78,19 +78,19 @@ def _beside_map_coordinates(images: int, shape: tuple[int, ...], side: int | Non
     return ours, dataclasses.replace(theirs, results=results)
 
 
-def _long_image() -> _Pair:
+def _long_image() -> Pair:
     def along(*shape: int) -> Contender:
         window = tuple(3 if size > 1 else 1 for size in shape)
         inputs = noise(1, *shape, 16), 2 * noise(1, *shape, 1, 3, 2), noise(*window, 16, 16)
-        return _alone(jax_deform.deform_conv, *inputs)
+        return alone(jax_deform.deform_conv, *inputs)
 
     return along(2**16, 1), along(1, 2**16)
 
 
-def _single_points() -> _Pair:
+def _single_points() -> Pair:
     x, positions = noise(128, 128, 16), 64 + 24 * noise(2**17, 1, 1, 2)
     mapped = jax.vmap(lambda x, point: jax_deform.deform_sample(x, point[None])[0], (None, 0))
-    return _alone(mapped, x, positions), _alone(jax_deform.deform_sample, x, positions)
+    return alone(mapped, x, positions), alone(jax_deform.deform_sample, x, positions)
 
 
 def _boxes(count: int, shape: tuple[int, int], smallest: float, largest: float) -> np.ndarray:
@@ -100,15 +100,15 @@ def _boxes(count: int, shape: tuple[int, int], smallest: float, largest: float) 
     return np.concatenate([low, low + sizes], -1, dtype=np.float32)
 
 
-def _psroi_pooling(classes: int, count: int) -> _Pair:
+def _psroi_pooling(classes: int, count: int) -> Pair:
     """As in R-FCN. torchvision's has no offsets, so it computes something else."""
     x, boxes = noise(1, 38, 63, classes * 49), _boxes(count, (38, 63), 2, 30)
     pool = partial(jax_deform.deform_psroi_pool, output_size=7, group_size=7)
-    ours = _alone(lambda x, offset: pool(x, boxes, offset), x, noise(1, count, 7, 7, classes, 2))
+    ours = alone(lambda x, offset: pool(x, boxes, offset), x, noise(1, count, 7, 7, classes, 2))
     return ours, torch_peers.ps_roi_align(x, boxes, noise(count, 7, 7, classes))
 
 
-def _adaptive_pooling() -> _Pair:
+def _adaptive_pooling() -> Pair:
     x, boxes = noise(1, 200, 336, 256), _boxes(512, (200, 336), 8, 60)
     cotangent = noise(512, 7, 7, 256)
 
@@ -118,28 +118,28 @@ def _adaptive_pooling() -> _Pair:
     return from_jax(pool, [x], cotangent, "float32"), torch_peers.roi_align(x, boxes, cotangent)
 
 
-def _boxes_over_images() -> _Pair:
+def _boxes_over_images() -> Pair:
     """On the stride-16 map of an 800×1333 image."""
 
     def over(images: int) -> Contender:
         boxes = np.insert(_boxes(512, (50, 84), 2, 30)[0], 0, np.arange(512) % images, axis=1)
-        return _alone(lambda x: compat.roi_align(x, boxes, 7), noise(images, 256, 50, 84))
+        return alone(lambda x: compat.roi_align(x, boxes, 7), noise(images, 256, 50, 84))
 
     return over(8), over(1)
 
 
-def _dcn() -> _Pair:
+def _dcn() -> Pair:
     x = noise(8, 56, 56, 64)
     v3, v4 = (layer(64, rngs=nnx.Rngs(0)) for layer in (jax_deform.nnx.DCNv3, jax_deform.nnx.DCNv4))
     return from_layer(v3, x, x, "float32"), from_layer(v4, x, x, "float32")
 
 
-def _volume() -> _Pair:
+def _volume() -> Pair:
     x, layer = noise(1, 24, 24, 24, 32), jax_deform.nnx.DeformConv3D(32, 32, 3, rngs=nnx.Rngs(0))
     return from_layer(layer, x, x, "float32"), _conv(x.shape[1:-1], 32, 32 + 4 * 27)
 
 
-def _plain_volume(channels: int, features: int) -> _Pair:
+def _plain_volume(channels: int, features: int) -> Pair:
     case = Conv("", 0, 0, (32, 32, 32), channels, features)
     x, _, _, kernel = case.inputs(1)
     arguments = _arguments(case.plain, x, kernel)
@@ -147,7 +147,7 @@ def _plain_volume(channels: int, features: int) -> _Pair:
     return ours, from_jax(case.plain, *arguments, "float32")
 
 
-def _hessian() -> _Pair:
+def _hessian() -> Pair:
     case = Conv("", 0, 0, (64, 64), 64, 64)
     inputs, cotangent = _arguments(case, *case.inputs(1))
     gradient = jax.grad(lambda inputs, cotangent: (case(*inputs) * cotangent).sum())

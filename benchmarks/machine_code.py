@@ -16,7 +16,7 @@ SOURCES = ("forward.cu", "visit.cu", "crowds.cu", "sorted/build_list.cu", "sorte
 # An instruction belongs to a step if it was inlined from a line of the source that has one of these.
 LOCATES_WINDOW = ("windows.At<",)
 LOCATES_SAMPLE = ("::Of(windows, window,",)
-IS_RARE = ("AnySpan<Real>(", "ReadAny(own_mask", "Interpolation::Of<")
+IS_RARE = ("AnySpan<Real>(", "ReadAny(own_mask", "part >= windows.part_count")
 LOADS_CORNER = ("probe.template Load<", "probe.AddValue(")
 LOADS_SORTED_COTANGENT = ("loaded[i] = L::Raw::LoadReadOnly(",)
 

@@ -72,7 +72,7 @@ def finish_time(seconds: Sequence[float], threads: int) -> float:
 
 
 def observed(call: Callable[[], object], threads: int) -> list[tuple[str, int, float, list[list[float]]]]:
-    """For each pass that ran: its name, its threads, its seconds, and the seconds of each task of each round."""
+    """For each algorithm that ran: its name, its threads, its seconds, and the seconds of each task of each round."""
     cpu.extension.observe(threads)
     try:
         jax.block_until_ready(call())

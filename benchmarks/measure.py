@@ -1,7 +1,6 @@
 """Checks a case's contenders against each other, and then times them in turn."""
 
 import dataclasses
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -128,7 +127,7 @@ def _turn(call: Callable[[], Any], wait: Callable[[Any], Any]) -> Callable[[], f
 
 
 def measure(case: Case | Comparison, dtype: str, rounds: int) -> dict[str, Figures]:
-    """The median over `rounds`, in each of which every contender has one turn. Comparisons have their own dtypes."""
+    """The least time of `rounds`, in each of which every contender has one turn. Comparisons have their own dtypes."""
     if isinstance(case, Comparison):
         contenders, dtype = dict(zip((OURS, MARK), case.contenders(), strict=True)), "float32"
     else:
@@ -145,8 +144,8 @@ def measure(case: Case | Comparison, dtype: str, rounds: int) -> dict[str, Figur
             times[key].append(1e3 * turns[key]())
     return {
         name: Figures(
-            statistics.median(times[name, "forward"]) if contender.forward else None,
-            statistics.median(times[name, "both"]) if contender.both else None,
+            min(times[name, "forward"]) if contender.forward else None,
+            min(times[name, "both"]) if contender.both else None,
             contender.temporary_bytes() / 1e6 if contender.temporary_bytes else None,
         )
         for name, contender in contenders.items()

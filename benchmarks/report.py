@@ -36,6 +36,7 @@ from benchmarks.measure import (
     ZERO,
     Figures,
 )
+from benchmarks.neighbours import NEIGHBOURS
 from benchmarks.swapped import ADJOINTS, MAP_COORDINATES
 from benchmarks.tables import hardware, table
 
@@ -150,6 +151,10 @@ def _others_page(results: Results) -> Iterator[str]:
         yield from ["## With one import changed", f"`compat.map_coordinates`. {_TIMES}:", _comparisons(swapped, True)]
     if adjoints := _among(results, ADJOINTS):
         yield from ["## Correlation and splatting", f"{_TIMES}:", _comparisons(adjoints)]
+    if neighbours := _among(results, NEIGHBOURS):
+        shapes = "Convolutions are 3×3 on 2×64×64, with 8 offset groups and 64 outputs, unless a row says otherwise."
+        turn = "A turn is a `resample` that turns a 1080×1920 image of C channels by 17°."
+        yield from ["## Widths, boundaries and filters", f"{shapes} {turn} {_TIMES}:", _comparisons(neighbours)]
     if hard := _among(results, COMPARISONS):
         yield from ["## Hard cases", f"{_TIMES}:", _comparisons(hard)]
         depth = "A gated depth convolution on 8×480×640×32 with 8 groups"
@@ -176,7 +181,7 @@ def pages(results: Results, plans: Mapping[Large, Plan], dtype: str, rounds: int
     """By file name. A page that has none of its cases is left out."""
     peers = ("jax", TORCHVISION, *((ONNX, NCNN) if jax.default_backend() == "cpu" else ()))
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in peers)
-    method = f"Written by `python -m benchmarks`: {dtype}, the median of {rounds} rounds, on {hardware()}; {versions}."
+    method = f"Written by `python -m benchmarks`: {dtype}, the least of {rounds} rounds, on {hardware()}; {versions}."
     contents = {
         "results.md": ("Convolution layers", list(_layers_page(results))),
         "other-cases.md": ("Other operators and hard cases", [*_others_page(results), *_large_inputs(plans)]),

@@ -6,7 +6,8 @@
 namespace jax_deform {
 namespace {
 
-// Broadcasting lets small buffers describe any amount of work. This keeps a count of pixels within 64 bits.
+// Broadcasting lets small buffers describe any amount of work. This limit keeps the number of pixels in a batch within
+// 64 bits.
 constexpr int64_t kMaxImages = int64_t{1} << 31;
 
 int64_t SaturatingProduct(int64_t a, int64_t b) {

@@ -1,5 +1,7 @@
-// Broadcasting of batch axes, kept out of the kernels: they number the images from 0 and ask each operand for its own.
-// Sizes come from the buffers, never from attributes, because XLA hands each device only its part of a sharded batch.
+// Keeps the broadcasting of batch axes out of the kernels. A kernel numbers the batch's images from 0, and asks each
+// operand which of its examples an image uses. An example is what an operand holds for one image, and images may share
+// one. Sizes come from the buffers, never from attributes, because XLA hands each device only its part of a sharded
+// batch.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +15,8 @@ namespace jax_deform {
 
 // A checked buffer. It is trivially copyable, so it can be a CUDA kernel's argument.
 struct Operand {
-  // Adjacent batch axes merge into one term, so only alternation between shared and unshared axes uses these up.
+  // An example's number is a sum of terms, each for a run of adjacent batch axes that the operand does not share. So
+  // only batch axes that alternate between shared and unshared use up the terms.
   static constexpr int kMaxTerms = 8;
   struct Term {
     int64_t divisor, size, stride;
@@ -38,7 +41,7 @@ struct Operand {
     return example;
   }
 
-  // The first element of that example.
+  // The first element of the example that the image uses.
   JD_HOST_DEVICE int64_t Start(int64_t image) const { return Example(image) * example_size; }
 
   JD_HOST_DEVICE void* At(int64_t element) const { return static_cast<char*>(data) + element * SizeOf(dtype); }
@@ -53,7 +56,8 @@ struct PerPixelOperand : Operand {
 class Batch {
  public:
   // Broadcasts the first `rank` axes of the buffers that are present. Images are numbered so that those which use one
-  // example of `weights` form a run; without `weights` that is row-major order, and all images are one run.
+  // example of `weights` are consecutive, and such images are called a run. Without `weights` the order is row-major,
+  // and all the images are one run.
   Batch(size_t rank, std::initializer_list<const Buffer*> buffers, const Buffer& weights = {});
 
   int64_t size() const { return size_; }

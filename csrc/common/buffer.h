@@ -21,7 +21,7 @@ inline constexpr const char* kDtypeNames[] = {"absent", "float32", "float64", "b
 
 inline std::ostream& operator<<(std::ostream& out, Dtype dtype) { return out << kDtypeNames[static_cast<int>(dtype)]; }
 
-// Dense and row-major. An optional operand that is left out, or a gradient that is not wanted, is absent.
+// A dense, row-major array. An optional operand that is left out is absent, and so is a gradient that is not wanted.
 struct Buffer {
   const char* name = "";
   void* data = nullptr;
@@ -30,7 +30,7 @@ struct Buffer {
 
   explicit operator bool() const { return dtype != Dtype::kAbsent; }
 
-  // Counted from the last axis, which is 1.
+  // The size of an axis that is counted from the end, where the last axis is number 1.
   int64_t FromEnd(size_t axis) const {
     Require(*this && dims.size() >= axis, name, " must have at least ", axis, " axes, got ", dtype, " ", dims);
     return dims[dims.size() - axis];

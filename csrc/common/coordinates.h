@@ -1,5 +1,6 @@
-// From a tap's integer position and its offset to the two pixels that it reads along one axis.
-// `Locate` has no branches, so that the CPU kernels' loops over it vectorise.
+// Finds the two pixels around a position along one axis, one sample at a time. The CUDA kernels locate their samples
+// with this, and the CPU kernels poll for crowds with it. cpu/engine/locate.simd.cc applies the same boundaries to
+// vectors.
 #pragma once
 
 #include <math.h>
@@ -10,7 +11,8 @@ namespace jax_deform {
 
 constexpr int kOutside = -1;
 
-// From any tap, this far is outside any image; adding the two still fits an int. It is exact in float32.
+// An offset this large leaves any image from any tap, yet the sum of the offset and the tap still fits an int. The
+// number is exact in float32.
 constexpr int kFarOffset = 2 * kMaxCoordinate + 128;
 
 template <class Real>
@@ -20,22 +22,13 @@ struct Neighbours {
 };
 
 JD_HOST_DEVICE int Modulo(int index, int size) {
-#ifdef __CUDA_ARCH__
   const int remainder = index % size;
-#else  // CPUs vectorise only floating-point division, which is exact enough for 32-bit operands.
-  const int remainder = index - static_cast<int>(static_cast<double>(index) / size) * size;
-#endif
   return remainder + (remainder < 0 ? size : 0);
 }
 
 template <class Real>
 JD_HOST_DEVICE int FloorToInt(Real value) {
-#ifdef __CUDA_ARCH__
   return static_cast<int>(floor(value));
-#else  // Not every CPU has a vector instruction for it.
-  const int truncated = static_cast<int>(value);
-  return truncated - (static_cast<Real>(truncated) > value ? 1 : 0);
-#endif
 }
 
 template <class Real>
@@ -51,16 +44,20 @@ JD_HOST_DEVICE int Period(Boundary boundary, int size) {
   return boundary == Boundary::kWrap ? size : boundary == Boundary::kReflect ? reflected : 2 * size;
 }
 
-// The pixel at `phase`, which is less than the period.
+// The pixel that a periodic boundary puts at position `phase`, which must lie between 0 and the period.
 JD_HOST_DEVICE int PixelInPeriod(Boundary boundary, int phase, int size) {
   const int mirrored = Period(boundary, size) - phase - (boundary == Boundary::kSymmetric ? 1 : 0);
   return phase < size ? phase : mirrored;
 }
 
-// Brings a far offset near, by whole periods. A double holds the remainder exactly.
-JD_HOST_DEVICE double Unwind(double offset, int period) { return fmod(offset, static_cast<double>(period)); }
+// Brings a far offset near, by whole periods. A double holds the remainder exactly. The offset moves by an even number
+// of pixels, because a filter of one pixel rounds halves to even positions.
+JD_HOST_DEVICE double Unwind(double offset, int period) {
+  return fmod(offset, static_cast<double>(period << (period & 1)));
+}
 
-// On a periodic axis, `offset` must not be far. In a mirror image `high` is below `low`, or is the same pixel.
+// On a periodic axis, `offset` must not be further than kFarOffset. In a mirror image of the axis, `high` is below
+// `low`, or is the same pixel.
 template <Boundary kBoundary, class Real>
 JD_HOST_DEVICE Neighbours<Real> Locate(int base, Real offset, int size) {
   const Real far = static_cast<Real>(kFarOffset), zero_or_nan = offset - offset;
@@ -91,54 +88,6 @@ JD_HOST_DEVICE Neighbours<Real> Locate(Boundary boundary, int base, Real offset,
   const auto phases = Locate<Boundary::kWrap, double>(base, IsFar(offset) ? Unwind(offset, period) : offset, period);
   return {PixelInPeriod(boundary, phases.low, size), PixelInPeriod(boundary, phases.high, size),
           static_cast<Real>(phases.fraction)};
-}
-
-template <class Real>
-struct Cubic {
-  Real cube, square, linear, constant;
-};
-
-// Keys' kernel with a = -0.75: the weight of the pixel `step` (-1 to 2) after the floor, or a derivative of that
-// weight, as a polynomial in the fraction.
-template <class Real>
-JD_HOST_DEVICE Cubic<Real> KeysPolynomial(int step, int order) {
-  const auto pick = [step](Real a, Real b, Real c, Real d) { return step < 0 ? a : step == 0 ? b : step == 1 ? c : d; };
-  Cubic<Real> p{pick(-0.75, 1.25, -1.25, 0.75), pick(1.5, -2.25, 1.5, -0.75), pick(-0.75, 0, 0.75, 0),
-                pick(0, 1, 0, 0)};
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
-  for (int i = 0; i < order; ++i) p = {0, 3 * p.cube, 2 * p.square, p.linear};
-  return p;
-}
-
-// It is NaN if the fraction is.
-template <class Real>
-JD_HOST_DEVICE Real CubicWeight(int step, int order, Real fraction) {
-  const Cubic<Real> p = KeysPolynomial<Real>(step, order);
-  return ((p.cube * fraction + p.square) * fraction + p.linear) * fraction + p.constant;
-}
-
-// Between two corners: the slope, or else the value, which at a fraction of 0 ignores even a NaN in `high`.
-template <class Real>
-JD_HOST_DEVICE Real Between(Real low, Real high, Real fraction, bool slope) {
-  const Real rise = high - low;
-  return slope ? rise + (fraction - fraction) : fraction == 0 ? low : low + fraction * rise;
-}
-
-// The gradients of one sample, from the dot products of its cotangent with its corners. The first axis is the highest
-// bit of a corner's number. Neither result includes the mask. `slopes` is the geometry's.
-template <int kRank, class Real>
-JD_HOST_DEVICE void SampleGradients(const Real* dots, const Real* fraction, Real* slope, Real& value, int slopes = 0) {
-  Real low = dots[0], high = dots[1];
-  if constexpr (kRank > 1) {
-    Real low_slope[kRank - 1], high_slope[kRank - 1];
-    SampleGradients<kRank - 1>(dots, fraction + 1, low_slope, low, slopes >> 1);
-    SampleGradients<kRank - 1>(dots + (1 << (kRank - 1)), fraction + 1, high_slope, high, slopes >> 1);
-    for (int i = 0; i < kRank - 1; ++i) slope[i + 1] = Between(low_slope[i], high_slope[i], fraction[0], slopes & 1);
-  }
-  slope[0] = slopes & 1 ? 0 : high - low;
-  value = Between(low, high, fraction[0], slopes & 1);
 }
 
 }  // namespace jax_deform

@@ -22,6 +22,22 @@ int Product(const char* name, const int* shape, int rank, int64_t limit) {
   return static_cast<int>(product);
 }
 
+void ReadFilters(const GeometryAttributes& attributes, int rank, Filter* filters) {
+  const Dims &numerators = attributes.filters, &denominator = attributes.filter_denominator;
+  int support = 1;
+  while (support < kMaxSupport && size_t(rank * support * support) < numerators.size()) ++support;
+  Require(numerators.size() == size_t(rank * support * support), "filters must hold a square table for each of ", rank,
+          " axes, with 1 to ", kMaxSupport, " rows, got ", numerators.size(), " numbers");
+  Require(denominator.size() == 1 && denominator[0] > 0, "filter_denominator must be one positive number, got ",
+          denominator);
+  const int64_t* numerator = numerators.data();
+  for (Filter* filter = filters; filter < filters + rank; ++filter) {
+    filter->support = support;
+    for (int i = 0; i < support * support; ++i)
+      filter->polynomials[i / support][i % support] = static_cast<double>(*numerator++) / denominator[0];
+  }
+}
+
 }  // namespace
 
 Geometry MakeGeometry(const GeometryAttributes& attributes) {
@@ -34,21 +50,20 @@ Geometry MakeGeometry(const GeometryAttributes& attributes) {
     Require(values.size() == rank, name, " must have ", rank, " values, one per axis, got ", values);
     CopyAxes(name, values, 0, g.rank, low, high, out);
   };
-  Require(attributes.cubic == Dims{0} || attributes.cubic == Dims{1}, "cubic must be 0 or 1, got ", attributes.cubic);
-  g.cubic = attributes.cubic[0];
-  int boundary[kMaxRank];
+  ReadFilters(attributes, g.rank, g.filters);
+  int boundary[kMaxRank], never_negative[kMaxRank];
   copy("output_shape", attributes.output_shape, 0, kMaxPixels, g.output_shape);
   copy("kernel_shape", attributes.kernel_shape, 1, kMaxColumn, g.kernel_shape);
   copy("strides", attributes.strides, 0, kMaxCoordinate, g.strides);
   copy("pad_low", attributes.pad_low, -kMaxCoordinate, kMaxCoordinate, g.pad_low);
   copy("dilation", attributes.dilation, 0, kMaxCoordinate, g.dilation);
   copy("boundary", attributes.boundary, 0, static_cast<int>(Boundary::kSymmetric), boundary);
-  copy("derivatives", attributes.derivatives, 0, g.cubic ? 3 : 1, g.derivatives);
+  copy("never_negative", attributes.never_negative, 0, 1, never_negative);
   g.output_pixels = Product("output_shape", g.output_shape, g.rank, kMaxPixels);
   g.taps = Product("kernel_shape", g.kernel_shape, g.rank, kMaxColumn);
   for (int axis = 0; axis < g.rank; ++axis) {
     g.boundary[axis] = static_cast<Boundary>(boundary[axis]);
-    if (!g.cubic) g.slopes |= g.derivatives[axis] << axis;
+    g.filters[axis].never_negative = never_negative[axis];
     const int64_t reach = std::max<int64_t>(g.output_shape[axis] - 1, 0) * g.strides[axis] + std::abs(g.pad_low[axis]) +
                           int64_t{g.kernel_shape[axis] - 1} * g.dilation[axis];
     Require(reach <= kMaxCoordinate, "the window must stay within ", kMaxCoordinate, " pixels, but reaches ", reach);

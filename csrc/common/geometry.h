@@ -1,22 +1,25 @@
-// Where each tap of each output pixel lies before it is displaced. Mirrors jax_deform/_core/geometry.py.
+// Where each tap of each output pixel lies before its offset moves it. A tap is one position in a window. This mirrors
+// jax_deform/_core/geometry.py.
 #pragma once
 
 #include <cstdint>
 
 #include "common/check.h"
-#include "common/host_device.h"
+#include "common/filter.h"
 
 namespace jax_deform {
 
 constexpr int kMaxRank = 3;
 constexpr int kMaxLevels = 64;
-// These keep coordinates, pixel numbers and positions within one pixel's columns in 32 bits.
+// These limits keep coordinates, pixel numbers and indices into one output pixel's samples within 32 bits.
 constexpr int kMaxCoordinate = 1 << 29;
 constexpr int kMaxPixels = INT32_MAX;
 constexpr int kMaxColumn = 1 << 27;
 
 enum class Boundary : int { kZeros, kEdge, kWrap, kReflect, kSymmetric };
 
+// One map of a feature pyramid, with the taps that read it. An image holds its levels' pixels end to end. Only
+// attention has more than one level.
 struct Level {
   int shape[kMaxRank];
   int first_pixel, first_tap;
@@ -28,11 +31,13 @@ struct Geometry {
   int input_pixels, output_pixels, taps;
   int output_shape[kMaxRank], kernel_shape[kMaxRank], strides[kMaxRank], pad_low[kMaxRank], dilation[kMaxRank];
   Boundary boundary[kMaxRank];
-  int slopes;  // Along an axis whose bit is set, a sample is the interpolation's slope: its corners weigh -1 and 1.
-  // A cubic sample reads four pixels along each axis. It has `derivatives`, each of order 0 to 3, in place of `slopes`.
-  bool cubic;
-  int derivatives[kMaxRank];
+  Filter filters[kMaxRank];  // They all have one support.
   Level levels[kMaxLevels];
+
+  JD_HOST_DEVICE int support() const { return filters[0].support; }
+  // How many pixels a sample reads.
+  JD_HOST_DEVICE int corners() const { return ToTheRank(support()); }
+  JD_HOST_DEVICE int ToTheRank(int count) const { return count * (rank > 1 ? count : 1) * (rank > 2 ? count : 1); }
 
   JD_HOST_DEVICE int LevelNumber(int tap) const {
     int level = level_count - 1;
@@ -41,7 +46,7 @@ struct Geometry {
   }
   JD_HOST_DEVICE const Level& LevelOf(int tap) const { return levels[LevelNumber(tap)]; }
 
-  // A tap lies at WindowStart + TapStep, each given its index along `axis`.
+  // Along an axis, a tap lies at WindowStart of its output pixel's index plus TapStep of its own index in the window.
   JD_HOST_DEVICE int WindowStart(int axis, int index) const { return index * strides[axis] - pad_low[axis]; }
   JD_HOST_DEVICE int TapStep(int axis, int index) const { return index * dilation[axis]; }
 };
@@ -56,9 +61,11 @@ JD_HOST_DEVICE void Unravel(int index, const int* shape, int* coordinates) {
   coordinates[0] = index;
 }
 
-// A handler's attributes as they arrive. `levels` holds each level's shape in turn.
+// A handler's attributes as they arrive. `levels` holds each level's shape in turn. `filters` holds each axis's
+// polynomials in turn, as integers that are to be divided by `filter_denominator`.
 struct GeometryAttributes {
-  Dims levels, level_taps, output_shape, kernel_shape, strides, pad_low, dilation, boundary, derivatives, cubic;
+  Dims levels, level_taps, output_shape, kernel_shape, strides, pad_low, dilation, boundary, filters,
+      filter_denominator, never_negative;
 };
 
 // Throws std::invalid_argument if the attributes disagree or pass a limit.
@@ -68,7 +75,8 @@ Geometry MakeGeometry(const GeometryAttributes& attributes);
 template <class Get>
 Geometry ReadGeometry(const Get& get) {
   return MakeGeometry({get("levels"), get("level_taps"), get("output_shape"), get("kernel_shape"), get("strides"),
-                       get("pad_low"), get("dilation"), get("boundary"), get("derivatives"), get("cubic")});
+                       get("pad_low"), get("dilation"), get("boundary"), get("filters"), get("filter_denominator"),
+                       get("never_negative")});
 }
 
 }  // namespace jax_deform

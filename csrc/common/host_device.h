@@ -1,7 +1,7 @@
 #pragma once
 
-// Marks maths that both the CPU and the CUDA kernels use. It is always inlined, so that the linker cannot hand a copy
-// compiled for one instruction set to a caller compiled for another.
+// Marks a function that both the CPU and the CUDA kernels use. Such a function is always inlined, so that the linker
+// cannot hand a copy that was compiled for one instruction set to a caller that was compiled for another.
 #ifdef __CUDACC__
 #define JD_HOST_DEVICE __host__ __device__ __forceinline__
 #else

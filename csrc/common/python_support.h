@@ -20,7 +20,7 @@ inline Geometry ToGeometry(const NamedAttributes& attributes) {
   return ReadGeometry([&](const char* name) { return attributes.at(name); });
 }
 
-// It has no data, and is absent if it is not among `buffers`.
+// The result has a dtype and a shape but no data. It is absent if `name` is not among `buffers`.
 inline Buffer ToBuffer(const char* name, const NamedBuffers& buffers) {
   const auto found = buffers.find(name);
   if (found == buffers.end()) return {name};

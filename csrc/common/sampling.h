@@ -1,4 +1,4 @@
-// The checked operands that every handler has: an image, offsets, a mask, and their gradients.
+// The checked operands that every handler has: an image, offsets, a mask, and the gradients of those three.
 #pragma once
 
 #include "common/batch.h"
@@ -12,7 +12,7 @@ struct SamplingBuffers {
   Buffer dx, doffset, dmask;  // all optional; x may be absent if dx alone is wanted
 };
 
-// Trivially copyable, so it can be a CUDA kernel's argument.
+// This struct is trivially copyable, so that it can be a CUDA kernel's argument.
 struct Sampling {
   Geometry geometry;
   int64_t images;
@@ -27,7 +27,7 @@ struct Sampling {
 // How many leading axes of every buffer are batch axes.
 size_t BatchRank(const Geometry& geometry, const Buffer& offset);
 
-// Checks the shapes. Which dtypes go together is left to the platform.
+// Checks the buffers' shapes against each other. Each platform checks the dtypes for itself.
 Sampling BindSampling(const Geometry& geometry, const Batch& batch, const SamplingBuffers& buffers);
 
 // A gradient, if it is wanted, must have its operand's shape.

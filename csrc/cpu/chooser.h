@@ -1,24 +1,28 @@
-// The CPU kernels' entry points for `conv` and `gather`, forward or backward.
+// The CPU kernels' entry points. `Call` is Problem or Pooling.
 #pragma once
 
 #include <vector>
 
-#include "cpu/pass.h"
+#include "cpu/algorithm.h"
+#include "cpu/pooling.h"
 
 namespace jax_deform::cpu {
 
 struct Step {
-  const char *pass, *product;
+  const char *algorithm, *product;
   Results results;
 };
 
-// The passes that run a call if none gives up. Reads no buffer.
-std::vector<Step> Plan(const Problem& problem, const InstructionSet& instructions);
+// The algorithms that run a call if none gives up. The list is empty if no algorithm takes the call. Reads no buffer.
+template <class Call>
+std::vector<Step> Plan(const Call& call, const InstructionSet& instructions);
 
 // Enough for any values in the buffers, and for as many threads as a machine with `cores` cores has. Reads no buffer.
-int64_t WorkspaceBytes(const Problem& problem, const InstructionSet& instructions, int cores);
+template <class Call>
+int64_t WorkspaceBytes(const Call& call, const InstructionSet& instructions, int cores);
 
-// Throws std::invalid_argument if the workspace cannot serve even one thread.
-void Run(const Problem& problem, const InstructionSet& instructions, Workspace workspace, const ThreadPool& pool);
+// Throws std::invalid_argument if no algorithm takes the call, or if the workspace cannot serve even one thread.
+template <class Call>
+void Run(const Call& call, const InstructionSet& instructions, Workspace workspace, const ThreadPool& pool);
 
 }  // namespace jax_deform::cpu

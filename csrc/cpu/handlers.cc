@@ -6,7 +6,6 @@
 
 #include "common/ffi_support.h"
 #include "cpu/chooser.h"
-#include "cpu/passes/pool/pool.h"
 #include "cpu/runtime/pages.h"
 
 namespace jax_deform::cpu {
@@ -86,8 +85,8 @@ ffi::Error HandlePool(ffi::ThreadPool pool, ffi::Dictionary attributes, In x, In
                               ToBuffer("grid", grid), ToBuffer("cotangent", cotangent), Result("y", y),
                               Result("dx", dx),       Result("doffset", doffset),       Result("dmask", dmask)};
     const auto pooling = ReadPoolAttributes([&](const char* name) { return ToDims(attributes, name); });
-    Pool(BindPooling(ToGeometry(attributes), pooling, buffers), ChosenInstructionSet(), ToWorkspace(*workspace),
-         Borrow(pool));
+    Run(BindPooling(ToGeometry(attributes), pooling, buffers), ChosenInstructionSet(), ToWorkspace(*workspace),
+        Borrow(pool));
   });
 }
 

@@ -6,8 +6,9 @@
 
 namespace jax_deform::cpu {
 
-// From now on, handlers see an observed pool of `threads` threads, or XLA's own pool again if `threads` is 0.
-// Returns what was recorded since the last call. Tests and benchmarks use this.
+// For tests and benchmarks. After this call, handlers divide their work as for `threads` threads, but run and time
+// every task on the calling thread. A `threads` of 0 gives them XLA's pool again. Returns the timings since the last
+// call.
 std::vector<TeamRecord> Observe(int threads);
 
 // (x, offset, mask, kernel, bias) -> (y, workspace)

@@ -3,7 +3,6 @@
 #include "common/python_support.h"
 #include "cpu/chooser.h"
 #include "cpu/handlers.h"
-#include "cpu/passes/pool/pool.h"
 
 namespace jax_deform::cpu {
 namespace {
@@ -23,22 +22,29 @@ py::tuple Describe(const Step& step) {
   for (size_t bit = 0; bit < std::size(kResultNames); ++bit) {
     if (step.results >> bit & 1) results.append(kResultNames[bit]);
   }
-  return py::make_tuple(step.pass, step.product, py::tuple(results));
+  return py::make_tuple(step.algorithm, step.product, py::tuple(results));
 }
 
-// The workspace's bytes, and the passes that this CPU would run. The workspace suits every instruction set, so that a
-// compiled program also runs on another CPU.
+// The workspace's bytes, and the algorithms that this CPU would run. The workspace suits every instruction set, so that
+// a compiled program also runs on another CPU.
+template <class Call>
+py::tuple Describe(const Call& call, int cores) {
+  int64_t bytes = 0;
+  for (const InstructionSet& instructions : BuiltInstructionSets())
+    bytes = std::max(bytes, WorkspaceBytes(call, instructions, cores));
+  py::list steps;
+  for (const Step& step : Plan(call, ChosenInstructionSet())) steps.append(Describe(step));
+  return py::make_tuple(bytes, steps);
+}
+
 py::tuple PlanOf(const NamedAttributes& attributes, const std::map<std::string, bool>& options,
                  const NamedBuffers& named, int cores) {
   const auto get = [&](const char* name) { return ToBuffer(name, named); };
-  py::list steps;
   if (named.count("grid")) {
     const PoolBuffers buffers{get("x"), get("offset"), get("mask"),    get("grid"), get("cotangent"),
                               get("y"), get("dx"),     get("doffset"), get("dmask")};
     const auto read = ReadPoolAttributes([&](const char* name) { return attributes.at(name); });
-    const Pooling pooling = BindPooling(ToGeometry(attributes), read, buffers);
-    steps.append(Describe({PoolPassName(pooling), "", pooling.results()}));
-    return py::make_tuple(PoolWorkspace(pooling, cores), steps);
+    return Describe(BindPooling(ToGeometry(attributes), read, buffers), cores);
   }
   const bool backward = named.count("cotangent");
   const Buffers buffers{{get("x"), get("offset"), get("mask"), get("dx"), get("doffset"), get("dmask")},
@@ -49,17 +55,13 @@ py::tuple PlanOf(const NamedAttributes& attributes, const std::map<std::string, 
                         get("dbias")};
   const Problem problem = (backward ? BackwardProblem : ForwardProblem)(
       ToGeometry(attributes), buffers, ReadOptions([&](const char* name) { return options.at(name); }));
-  int64_t bytes = 0;
-  for (const InstructionSet& instructions : BuiltInstructionSets())
-    bytes = std::max(bytes, WorkspaceBytes(problem, instructions, cores));
-  for (const Step& step : Plan(problem, ChosenInstructionSet())) steps.append(Describe(step));
-  return py::make_tuple(bytes, steps);
+  return Describe(problem, cores);
 }
 
 py::list Records(int threads) {
   py::list teams;
   for (const TeamRecord& team : Observe(threads))
-    teams.append(py::make_tuple(team.pass, team.threads, team.seconds, team.rounds));
+    teams.append(py::make_tuple(team.algorithm, team.threads, team.seconds, team.rounds));
   return teams;
 }
 

@@ -5,8 +5,8 @@ namespace {
 
 Problem Bind(const Geometry& geometry, const Buffers& b, Options options, bool forward) {
   const SamplingBuffers& s = b.sampling;
-  Require(s.offset || (b.kernel.dims.size() >= 3 && !s.mask && geometry.level_count == 1 && geometry.slopes == 0),
-          "a call without an offset is a plain convolution: it needs a kernel, and has no mask, levels or derivatives");
+  Require(s.offset || (b.kernel.dims.size() >= 3 && !s.mask && geometry.level_count == 1),
+          "a call without an offset is a plain convolution: it needs a kernel, and has no mask or levels");
   const size_t batch_rank = s.offset ? BatchRank(geometry, s.offset) : b.kernel.dims.size() - 3;
   const Batch batch(batch_rank, {&s.x, &s.dx, &s.offset, &s.mask, &b.kernel, &b.bias, &b.y}, b.kernel);
   const Sampling sampling = BindSampling(geometry, batch, s);
@@ -16,7 +16,6 @@ Problem Bind(const Geometry& geometry, const Buffers& b, Options options, bool f
               features % (channels / width) == 0,
           "kernel must split ", channels, " channels and its outputs into equal groups, got ", b.kernel.dims);
   Require(b.kernel || !b.bias, "a bias needs a kernel");
-  Require(!b.kernel || !geometry.cubic, "only gather takes cubic samples, but a kernel was given");
   Require(static_cast<bool>(b.y), b.y.name, " must be present");
   RequireGradientOf(b.kernel, b.dkernel);
   RequireGradientOf(b.bias, b.dbias);
@@ -25,9 +24,8 @@ Problem Bind(const Geometry& geometry, const Buffers& b, Options options, bool f
   const bool all_bfloat16 =
       (!s.x || data == Dtype::kBFloat16) && b.kernel.dtype == Dtype::kBFloat16 && b.y.dtype == Dtype::kBFloat16;
   const Sizes sizes{data == Dtype::kFloat64,
-                    options.round_samples && all_bfloat16,
+                    options.may_round_samples && all_bfloat16,
                     geometry.rank,
-                    geometry.slopes,
                     geometry.taps,
                     channels,
                     sampling.groups,

@@ -1,22 +1,27 @@
-// One call of the CPU kernels, checked. With a kernel it is `conv`; without, `gather`, which sums the taps.
+// One call of the CPU kernels, with checked buffers. With a kernel the call is a convolution. Without a kernel it is
+// `gather`, which sums each window's samples. A convolution's columns are its samples before the kernel multiplies
+// them: a row of taps times channels numbers for each output pixel.
 #pragma once
 
 #include "common/sampling.h"
 
 namespace jax_deform::cpu {
 
-// What a call's attributes allow, beside the geometry.
+// How exact the caller needs the results to be.
 struct Options {
-  bool round_samples;  // bfloat16 products on bfloat16 data
-  bool predictor;      // The result is offsets in pixels, whose last few digits do not matter.
+  bool may_round_samples;  // Samples of bfloat16 data may be rounded to bfloat16 before the kernel multiplies them.
+  bool may_approximate;    // The result is a layer's offsets, whose last few digits do not matter.
+  // This backward pass is the forward pass of an adjoint, such as `splat`. So an image must get the same bits alone as
+  // in any batch.
+  bool ignores_batch;
 };
 
 template <class Get>
 Options ReadOptions(const Get& get) {
-  return {get("round_samples"), get("predictor")};
+  return {get("may_round_samples"), get("may_approximate"), get("ignores_batch")};
 }
 
-// A set of a call's results.
+// A set of a call's results, with a bit for each. A name that starts with d is the gradient of that operand.
 using Results = unsigned;
 constexpr Results kY = 1, kDx = 2, kDoffset = 4, kDmask = 8, kDkernel = 16, kDbias = 32;
 constexpr Results kGradients = kDx | kDoffset | kDmask | kDkernel | kDbias;
@@ -24,10 +29,10 @@ inline constexpr const char* kResultNames[] = {"y", "dx", "doffset", "dmask", "d
 
 struct Sizes {
   bool float64;
-  bool bfloat16_products;  // whether samples may be rounded to bfloat16, which the other factors already are
-  int rank, slopes, taps, channels, groups;
+  bool bfloat16_products;  // whether all the data is bfloat16, and the samples may be rounded to bfloat16 too
+  int rank, taps, channels, groups;
   int features, feature_groups;  // feature_groups is 0 for `gather`
-  int64_t pixels;                // the output's, in the whole batch
+  int64_t pixels;                // how many output pixels the whole batch has
 
   bool has_kernel() const { return feature_groups > 0; }
   bool depthwise() const { return feature_groups == channels && features == channels; }
@@ -44,7 +49,7 @@ struct Buffers {
 
 struct Problem : Sampling {
   Sizes sizes;
-  int64_t run_length;  // consecutive images that share a kernel
+  int64_t run_length;  // how many consecutive images share a kernel
   Operand kernel, bias, y, dkernel, dbias;
   Options options;
   bool forward;  // Otherwise `y` is the cotangent.
@@ -52,6 +57,11 @@ struct Problem : Sampling {
   // A plain convolution has no offset and no mask, so each tap reads the one pixel under it.
   bool plain() const { return !offset; }
   int64_t run_pixels() const { return run_length * geometry.output_pixels; }
+
+  // The rest is what chooser.h needs of a call.
+  bool empty() const { return sizes.pixels == 0; }
+  bool sums_in_double() const { return sizes.float64; }
+  std::vector<const Operand*> written() const { return {forward ? &y : &dx, &doffset, &dmask, &dkernel, &dbias}; }
   Results results() const;
   // The same call with fewer gradients.
   Problem Only(Results results) const;

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kBlockSize = 128;
 
-// Here each part of a cubic sample counts as a sample, so that a sample gives a pixel at most one term.
+// Here each part of a sample counts as a sample, so that a sample gives a pixel at most one term.
 int64_t SamplesPerWindow(const Gather& gather) { return int64_t{gather.geometry.taps} << gather.part_bits(); }
 
 bool SumsInFloat32(const Gather& gather) { return gather.dx.dtype == Dtype::kFloat32; }

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<L, kRank, kSum
     for (int first_tap = 0; first_tap < windows.geometry.taps; first_tap += teams.size()) {
       if (kSummed && first_tap > 0 && first_tap % kTapsPerRun == 0) EndRun(run, total);
       JD_NO_UNROLL
-      for (int part = 0; part < (kSummed ? 1 << windows.part_bits : 1); ++part) {
+      for (int part = 0; part < (kSummed ? windows.part_count : 1); ++part) {
         const int count = teams.LocateRound(windows, window, first_tap, part, probes);
         if (!busy) continue;
         JD_NO_UNROLL

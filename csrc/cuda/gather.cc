@@ -12,7 +12,8 @@ Columns BindColumns(const Sampling& sampling, const Batch& batch, const Buffer& 
   const Geometry& geometry = sampling.geometry;
   const int64_t taps = plane.FromEnd(2), width = plane.FromEnd(1);
   Require(taps == 1 || taps == geometry.taps, plane.name, " must have 1 or ", geometry.taps, " taps, got ", taps);
-  Require(taps == 1 || !geometry.cubic, plane.name, " must have 1 tap for cubic samples, got ", taps);
+  Require(taps == 1 || geometry.support() <= 2, plane.name, " must have 1 tap for a filter of over 2 pixels, got ",
+          taps);
   Require(planes >= 1 && sampling.channels % planes == 0 && width == sampling.channels / planes, plane.name,
           " must hold ", sampling.channels, " channels, got ", planes, " planes of ", width);
   Dims example(geometry.output_shape, geometry.output_shape + geometry.rank);
@@ -61,7 +62,7 @@ Operand BindColumnsOut(const Gather& gather, const BackwardBuffers& buffers) {
   Require(columns.dtype == cotangent.dtype && columns.dims == cotangent.dims,
           "columns must have the dtype and shape of the cotangent, ", cotangent.dtype, " ", cotangent.dims, ", got ",
           columns.dtype, " ", columns.dims);
-  Require(gather.x && !gather.geometry.cubic, "columns need x and linear samples");
+  Require(gather.x && gather.parts() == 1, "columns need x, and a filter of at most 2 pixels");
   Require(gather.columns.examples == gather.images && gather.columns.taps == gather.geometry.taps,
           "columns need a cotangent for every sample, got ", cotangent.dims);
   Operand operand = gather.columns;

@@ -31,8 +31,16 @@ struct Gather : Sampling {
   int64_t windows() const { return images * geometry.output_pixels * groups; }
   int64_t samples() const { return windows() * geometry.taps; }
 
-  // A cubic sample is the sum of 2^n parts, each of which reads two pixels an axis. A linear sample is one part.
-  int part_bits() const { return geometry.cubic ? geometry.rank : 0; }
+  // A sample is a sum of parts, each of which reads two pixels an axis. A linear sample is one part.
+  int parts() const { return geometry.ToTheRank(CeilDiv(geometry.support(), 2)); }
+
+  // Kernels that number every part of a call give the part this many low bits, which spares linear samples a division.
+  // A number whose part is `parts()` or more reads no pixel.
+  int part_bits() const {
+    int bits = 0;
+    while (1 << bits < parts()) ++bits;
+    return bits;
+  }
 };
 
 // How many leading axes are shards, and the call's origin.

@@ -1,7 +1,8 @@
 // From a window's tap to the pixels that it reads, and their weights. Every kernel finds its samples here.
 //
-// A sample is a product of spans, one for each axis, and a cubic sample is a sum of such parts. The kernels see only
-// pixels and weights, so that boundaries, levels, slopes and cubic weights need no code there.
+// A sample is a product of spans, one for each axis, and a span is two adjacent pixels. A sample of a wider filter is
+// a sum of such products, its parts. The kernels see only pixels and weights, so that boundaries, levels and filters
+// need no code there.
 #pragma once
 
 #include "common/coordinates.h"
@@ -10,7 +11,7 @@
 
 namespace jax_deform::cuda {
 
-// The first axis is the highest bit of a corner's number, and of a part's.
+// The first axis is the highest bit of a corner's number.
 template <int kRank>
 JD_DEVICE constexpr bool IsHigh(int corner, int axis) {
   return corner >> (kRank - 1 - axis) & 1;
@@ -22,16 +23,13 @@ struct Weights {
   Real low, high;
 };
 
-// How a span weighs its pixels.
-struct Interpolation {
-  int order;  // of the derivative
-  int shift;  // from the floor to the span's low pixel: 0 if it is linear, and -1 or 1 if it is half of a cubic
-
-  template <int kRank>
-  static JD_DEVICE Interpolation Of(const Geometry& geometry, int part, int axis) {
-    return {geometry.derivatives[axis], !geometry.cubic ? 0 : IsHigh<kRank>(part, axis) ? 1 : -1};
-  }
-};
+// The first of the two pixels of the filter that a part reads along one axis. If the support is odd, the last span's
+// high pixel lies past the filter, and has no weight.
+JD_DEVICE int SpanStart(const Windows& windows, uint32_t part, int axis) {
+  JD_NO_UNROLL
+  for (int later = axis + 1; later < windows.geometry.rank; ++later) part = windows.spans.Divide(part).quotient;
+  return 2 * static_cast<int>(windows.spans.Divide(part).remainder);
+}
 
 template <class Real>
 JD_DEVICE Weights<Real> LinearWeights(int order, Real fraction) {
@@ -39,9 +37,22 @@ JD_DEVICE Weights<Real> LinearWeights(int order, Real fraction) {
   return {order ? -one_or_nan : 1 - fraction, order ? one_or_nan : fraction};
 }
 
+// The weights of the filter's pixels `start` and `start + 1`, or with `slope` their derivatives.
 template <class Real>
-JD_DEVICE_CALL Weights<Real> CubicWeights(int order, int shift, Real fraction) {
-  return {CubicWeight(shift, order, fraction), CubicWeight(shift + 1, order, fraction)};
+JD_DEVICE Weights<Real> FilterWeights(const Filter& filter, int start, Real fraction, bool slope) {
+  Weights<Real> weights{fraction - fraction, fraction - fraction};
+  JD_NO_UNROLL
+  for (int i = 0; i < filter.support; ++i) {
+    weights.low = weights.low * fraction + filter.Coefficient<Real>(start, i, slope);
+    weights.high = weights.high * fraction + filter.Coefficient<Real>(start + 1, i, slope);
+  }
+  if (filter.never_negative && !slope && weights.low < 0) weights.low = 0;
+  return weights;
+}
+
+template <class Real>
+JD_DEVICE_CALL Weights<Real> SpanWeights(const Windows& windows, int part, int axis, Real fraction, bool slope) {
+  return FilterWeights(windows.geometry.filters[axis], SpanStart(windows, part, axis), fraction, slope);
 }
 
 // The two pixels that a sample reads along one axis. If they are the same, `high` has all the weight, so that a slope
@@ -53,16 +64,19 @@ struct Span : Neighbours<Real> {
 
 // Right for any boundary, dtype and interpolation. It is rarely needed, and inlining it would multiply nvcc's time.
 template <class Real>
-JD_DEVICE_CALL Span<Real> AnySpan(const char* offset, Dtype dtype, int base, int size, Boundary boundary,
-                                  Interpolation how) {
-  const Neighbours<double> found = Locate(boundary, base + how.shift, ReadAny(offset, dtype), size);
-  const Real fraction = static_cast<Real>(found.fraction);
-  Weights<Real> weights = how.shift ? CubicWeights(how.order, how.shift, fraction) : LinearWeights(how.order, fraction);
+JD_DEVICE_CALL Span<Real> AnySpan(const Windows& windows, const char* offset, int base, int size, int part, int axis) {
+  const Filter& filter = windows.geometry.filters[axis];
+  const double moved = ReadAny(offset, windows.offset.dtype);
+  const int up = filter.RoundsUp(base, moved), start = SpanStart(windows, part, axis);
+  const Neighbours<double> found =
+      Locate(windows.geometry.boundary[axis], base + up - (filter.support - 1) / 2 + start, moved, size);
+  const Real fraction = static_cast<Real>(found.fraction + (filter.support % 2 ? 0.5 - up : 0));
+  Weights<Real> weights = FilterWeights(filter, start, fraction, false);
   if (found.low == found.high) weights = {weights.low - weights.low, weights.low + weights.high};
   return {{found.low, found.high, fraction}, weights};
 }
 
-// A linear sample, or one part of a cubic one.
+// One part of a sample. A linear sample has only one.
 template <class Real, int kRank>
 struct Sample {
   int level;
@@ -93,7 +107,7 @@ struct Sample {
       JD_UNROLL
       for (int axis = 0; axis < kRank; ++axis) {
         const auto found = Locate<Boundary::kZeros>(bases[axis], ReadNarrow(offsets[axis], offset.dtype), shape[axis]);
-        sample.spans[axis] = {found, LinearWeights(geometry.derivatives[axis], found.fraction)};
+        sample.spans[axis] = {found, LinearWeights(windows.linear_orders[axis], found.fraction)};
         is_right &= (geometry.boundary[axis] == Boundary::kZeros) | ((found.low | found.high) != kOutside);
       }
       if (is_right) return sample;
@@ -102,10 +116,10 @@ struct Sample {
     sample.mask = static_cast<Real>(ReadAny(own_mask, mask.dtype));
     JD_UNROLL
     for (int axis = 0; axis < kRank; ++axis) {
-      const Interpolation how = Interpolation::Of<kRank>(geometry, part, axis);
-      sample.spans[axis] =
-          AnySpan<Real>(offsets[axis], offset.dtype, bases[axis], shape[axis], geometry.boundary[axis], how);
+      sample.spans[axis] = AnySpan<Real>(windows, offsets[axis], bases[axis], shape[axis], part, axis);
     }
+    // See `Gather::part_bits`. The first test lets the compiler drop the second where `part` is a constant 0.
+    if (part > 0 && part >= windows.part_count) sample.spans[0] = {{kOutside, kOutside, 0}, {0, 0}};
     return sample;
   }
 

@@ -92,12 +92,12 @@ __global__ void __launch_bounds__(kBlockSize, kBlocksPerProcessor<L, kRank>)
     const bool writes = arrays.needs_dots && first_tap + teams.member() < taps && !teams.is_spare();
     TapGradients<Real, kRank> gradients{};
     JD_NO_UNROLL
-    for (int part = 0; part < 1 << windows.part_bits; ++part) {
+    for (int part = 0; part < windows.part_count; ++part) {
       Dots<Real, kRank> own = {};
       const int count = teams.LocateRound(windows, window, first_tap, part, probes);
       if (has_crowds) MarkCrowds(teams, count, image, crowds, group_start, probes);
       visit(first_tap, count, own);
-      if (writes) gradients.Add(windows.geometry, part, probes[threadIdx.x].fraction, own);
+      if (writes) gradients.Add(windows, part, probes[threadIdx.x].fraction, own);
     }
     if (!writes) continue;
     const int64_t sample = teams.window_number() * taps + first_tap + teams.member();

@@ -67,8 +67,12 @@ struct Window {
 struct Windows {
   Geometry geometry;
   Divisor groups, output_pixels, taps, output_shape[kMaxRank], kernel_shape[kMaxRank];
-  int part_bits;
-  bool is_linear_and_narrow;  // neither cubic, nor with an offset or a mask in float64
+  Divisor spans;  // A filter has so many spans along each axis, and a sample has a part for each combination.
+  int part_count, part_bits;
+  // Linear interpolation and its derivative have short code of their own. `slopes` has a bit for each axis of order 1.
+  int linear_orders[kMaxRank] = {}, slopes = 0;
+  bool is_linear = true;
+  bool is_linear_and_narrow;  // Narrow means that neither the offset nor the mask is in float64.
   PerSampleArray offset, mask;
   const int32_t* origin;
   uint32_t max_origin[kMaxRank] = {};  // The host cannot check an origin. This keeps the taps within `kMaxCoordinate`.
@@ -78,9 +82,9 @@ struct Windows {
         groups(gather.groups),
         output_pixels(geometry.output_pixels),
         taps(geometry.taps),
+        spans(CeilDiv(geometry.support(), 2)),
+        part_count(gather.parts()),
         part_bits(gather.part_bits()),
-        is_linear_and_narrow(!geometry.cubic && gather.offset.dtype != Dtype::kFloat64 &&
-                             gather.mask.dtype != Dtype::kFloat64),
         offset(gather.offset, gather.images, geometry.rank),
         mask(gather.mask, gather.images, 1),
         origin(gather.origin) {
@@ -89,7 +93,11 @@ struct Windows {
       kernel_shape[axis] = Divisor(geometry.kernel_shape[axis]);
       max_origin[axis] = kMaxCoordinate - geometry.WindowStart(axis, geometry.output_shape[axis] - 1) -
                          geometry.TapStep(axis, geometry.kernel_shape[axis] - 1);
+      linear_orders[axis] = geometry.filters[axis].LinearOrder();
+      is_linear &= linear_orders[axis] >= 0;
+      slopes |= (linear_orders[axis] == 1) << axis;
     }
+    is_linear_and_narrow = is_linear && gather.offset.dtype != Dtype::kFloat64 && gather.mask.dtype != Dtype::kFloat64;
   }
 
   template <int kRank>

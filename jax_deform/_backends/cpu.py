@@ -4,18 +4,19 @@ To the handlers, `gather` is a `conv` without a kernel, and `plain_conv` is a `c
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_deform._backends import extensions
 from jax_deform._backends.cores import usable_cores
 from jax_deform._backends.custom_call import custom_call
 from jax_deform._backends.protocol import reads_x
-from jax_deform._core.arguments import Ints, is_static
+from jax_deform._core.arguments import Ints
 from jax_deform._core.arrays import accumulation_dtype, sum_to
 from jax_deform._core.call import Call, ConvOperands, Gradients, Operands
 from jax_deform._core.limits import MAX_IMAGES, MAX_PIXELS
@@ -129,55 +130,52 @@ def _pool(
         "dmask": written(wanted.mask, batch),
     }
     target = f"jax_deform_cpu_pool_{'backward' if y is None else 'forward'}"
-    if operands.mask is None and wanted.offset is None and _suits_boxes(call, operands.x.shape[-1]):
-        return _pool_boxes(target, call, batch, inputs, results)
+    assert call.pooling is not None
+    if call.pooling.channels_first:
+        moved = _channels_first(call, len(batch))
+        types = jax.eval_shape(moved, inputs | results)
+        if all(algorithms for _, algorithms in _plans(call, batch, types)):
+            found = _run(target, call, batch, moved(inputs), {name: types[name] for name in results})
+            return jax.tree.map(lambda a, to: jnp.moveaxis(a, -3, -1).reshape(to.shape), found, [*results.values()])
     return _run(target, call.with_pooling(channels_first=False), batch, inputs, results)
 
 
-def _suits_boxes(call: Call, channels: int) -> bool:
-    """Whether the pass for channels first pays.
-
-    Each of its threads holds at least 16 channels of a whole plane and of a box's bins, so neither may be large.
-    """
-    pooling, pixels = call.pooling, call.geometry.input_pixels
-    assert pooling is not None
-    if not (pooling.channels_first and is_static(channels, pixels)):
-        return False
-    return channels >= 16 and pixels <= 2**17 and max(pooling.box_bins) <= 32
-
-
-def _pool_boxes(
-    target: str,
-    call: Call,
-    batch: Ints,
-    inputs: dict[str, Array | None],
-    results: dict[str, ShapeDtypeStruct | None],
-) -> list[Array | None]:
-    """`_run`, with x as (planes, C, H, W) and y as (boxes, C, Ph, Pw) in the handler, and their gradients likewise."""
+def _channels_first(call: Call, batch_rank: int) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """A function that lays x out as (planes, C, H, W) and y as (boxes, C, Ph, Pw), and their gradients likewise."""
     assert call.pooling is not None
     planes = (call.pooling.planes, *call.geometry.levels[0])
     boxes = (call.geometry.output_pixels // math.prod(call.pooling.box_bins), *call.pooling.box_bins)
     shapes = {"x": planes, "dx": planes, "y": boxes, "cotangent": boxes}
-
-    def moved(buffers: dict[str, Any]) -> dict[str, Any]:
-        return buffers | {
-            name: jnp.moveaxis(array.reshape(*array.shape[: len(batch)], *shapes[name], array.shape[-1]), -1, -3)
+    return lambda buffers: (
+        buffers
+        | {
+            name: jnp.moveaxis(array.reshape(*array.shape[:batch_rank], *shapes[name], array.shape[-1]), -1, -3)
             for name, array in buffers.items()
             if name in shapes and array is not None
         }
-
-    types = jax.eval_shape(moved, results)
-    written = _run(target, call, batch, moved(inputs), {name: types[name] for name in results})
-    return jax.tree.map(lambda array, to: jnp.moveaxis(array, -3, -1).reshape(to.shape), written, [*results.values()])
+    )
 
 
 def _options(call: Call) -> dict[str, bool]:
-    """The shortcuts that the call's precision allows. csrc/cpu/problem.h says what they are."""
+    """How exact the call must be. csrc/cpu/problem.h says what each option allows."""
     precisions = set(map(lax.Precision, call.precision if isinstance(call.precision, tuple) else (call.precision,)))
     return {
-        "round_samples": precisions == {lax.Precision.DEFAULT},
-        "predictor": call.predictor and lax.Precision.HIGHEST not in precisions,
+        "may_round_samples": precisions == {lax.Precision.DEFAULT},
+        "may_approximate": call.accuracy == "offsets" and lax.Precision.HIGHEST not in precisions,
+        "ignores_batch": call.ignores_batch,
     }
+
+
+def _sizes(call: Call) -> dict[str, np.ndarray]:
+    return call.geometry.attributes() | (call.pooling.attributes() if call.pooling else {})
+
+
+def _plans(call: Call, batch: Sequence[int], buffers: dict[str, Any]) -> Iterator[tuple[int, list]]:
+    """Asks the handlers' chooser for the workspace's bytes and the algorithms, at each extreme of a symbolic batch."""
+    # The handlers fold a batch into one image only while that has few enough pixels, and folding may take more room.
+    for most_images in {MAX_IMAGES, MAX_PIXELS // max(call.geometry.output_pixels, 1)}:
+        for described in extensions.described(buffers, batch, call.shards, most_images):
+            yield extension.plan(_sizes(call), _options(call), described, cores or usable_cores())
 
 
 def _run(
@@ -188,11 +186,6 @@ def _run(
     results: dict[str, ShapeDtypeStruct | None],
 ) -> list[Array | None]:
     """The buffers are in the handler's order, under its names for them."""
-    sizes, options = call.geometry.attributes() | (call.pooling.attributes() if call.pooling else {}), _options(call)
-    # The handlers fold a batch into one image only while that has few enough pixels, and folding may take more room.
-    workspace = max(
-        extension.plan(sizes, options, buffers, cores or usable_cores())[0]
-        for most_images in (MAX_IMAGES, MAX_PIXELS // max(call.geometry.output_pixels, 1))
-        for buffers in extensions.described(inputs | results, batch, call.shards, most_images)
-    )
-    return custom_call(target, list(inputs.values()), list(results.values()), call.shards, workspace, sizes | options)
+    workspace = max(size for size, _ in _plans(call, batch, inputs | results))
+    attributes = _sizes(call) | _options(call)
+    return custom_call(target, list(inputs.values()), list(results.values()), call.shards, workspace, attributes)

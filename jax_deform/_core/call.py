@@ -17,9 +17,12 @@ from jax_deform._core.regions import Pooling, PoolOperands
 
 T_co = TypeVar("T_co", covariant=True)
 
-# For exporters, since back ends never round a position. "any" position may be rounded a little, an "exact" one may not,
-# and a "whole" one is an integer that must read its one pixel.
-Placement = Literal["any", "exact", "whole"]
+# How exact the caller needs a result to be, beside its `precision`:
+# - "offsets": The result is a layer's offsets, whose last digits do not matter. A back end may use an algorithm whose
+#   rounding errors reach a pixel from outside that pixel's window.
+# - "usual": Back ends never round a position, but an exporter may round one a little.
+# - "exact_positions": A pixel that a sample does not reach must get no weight at all, even in an export.
+Accuracy = Literal["offsets", "usual", "exact_positions"]
 
 
 class GatherOperands(NamedTuple):
@@ -85,9 +88,9 @@ class Call:
     # The shard axes' sizes. These leading batch axes are divided among devices; `_primitives/shards.py` adds them.
     shards: Ints = ()
     pooling: Pooling | None = None
-    # Whether the result is a layer's offsets, so that a back end may trade their last digits for speed.
-    predictor: bool = False
-    placement: Placement = "any"
+    accuracy: Accuracy = "usual"
+    # Whether this backward pass is an adjoint's forward pass, whose result for one image must not depend on the batch.
+    ignores_batch: bool = False
 
     def with_geometry(self, **changes: Any) -> Self:
         return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, **changes))

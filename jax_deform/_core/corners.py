@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +23,7 @@ _FAR = 2 * MAX_COORDINATE + 128  # As `kFarOffset` in csrc/common/coordinates.h.
 class Position(NamedTuple):
     """Where samples lie along one axis."""
 
-    pixel: Array  # The int32 pixel at or before the sample, or the nearest one for a filter of odd width.
+    pixel: Array  # The int32 pixel at or before the sample, or the nearest one for a filter of odd support.
     fraction: Array  # What the filter's polynomials take. NaN where the offset is not finite.
 
 
@@ -31,10 +31,10 @@ class Neighbours:
     """Along one axis, the consecutive pixels that samples read. Each list has an array for each row of the filter."""
 
     def __init__(self, geometry: Geometry, axis: int, position: Position, level: Array | None) -> None:
-        self._filter, self._derivatives = geometry.filter, geometry.derivatives[axis]
-        self._fraction, boundary, width = position.fraction, geometry.boundary[axis], len(geometry.filter)
+        self._filter = geometry.filter.derivative(geometry.derivatives[axis])
+        self._fraction, boundary, support = position.fraction, geometry.boundary[axis], geometry.filter.support
         size, period = _of_level(_sizes(geometry, axis), level), _of_level(_periods(geometry, axis), level)
-        places = [position.pixel + (step - (width - 1) // 2) for step in range(width)]
+        places = [position.pixel + (step - (support - 1) // 2) for step in range(support)]
         self.pixels = [interpolation.pixel_at(boundary, place, size, period) for place in places]  # In the image.
         self.outside: list[Array] | None = None  # Where the pixel stands in for a zero, under that boundary.
         if boundary == "zeros":
@@ -42,11 +42,14 @@ class Neighbours:
 
     def polynomials(self, more_derivatives: int = 0) -> list[Array]:
         """The filter's weights, whether or not the pixels are outside. A NaN fraction makes them all NaN."""
-        order, values = self._derivatives + more_derivatives, []
-        for row in self._filter:
-            coefficients = np.polyder(row, order).tolist()
+        values: list[Any] = []
+        own = self._filter.derivative(more_derivatives)
+        for row in own.polynomials():
+            coefficients: list[Any] = np.trim_zeros(row, "f")
             leading, *others = [0.0] * (2 - len(coefficients)) + coefficients  # Even a constant must meet the NaN.
             values.append(functools.reduce(lambda total, term: total * self._fraction + term, others, leading))
+        if own.never_negative:  # Only the rounding is taken away, so the weights keep their derivatives.
+            return [value - lax.stop_gradient(jnp.minimum(value, 0)) for value in values]
         return values
 
     def weights(self, more_derivatives: int = 0) -> list[Array]:
@@ -67,8 +70,12 @@ def locate(
     offset = offset.astype(accumulation_dtype(offset, np.empty(0, dtype)))
     whole = jnp.floor(lax.stop_gradient(offset))
     fraction = offset - whole
-    if len(geometry.filter) % 2:
-        rounds_up = (fraction >= 0.5).astype(offset.dtype)
+    if geometry.filter.support % 2:
+        tie = fraction == 0.5
+        if geometry.filter.support == 1:
+            tie &= ((start & 1) == 1) ^ (jnp.floor(whole / 2) * 2 != whole)
+        # The fraction of an offset just above -0.5 may have been rounded to 0.5, so it cannot make this comparison.
+        rounds_up = ((offset > whole + 0.5) | tie).astype(offset.dtype)
         start, fraction = start + rounds_up.astype(jnp.int32), fraction + (0.5 - rounds_up)
     whole = zero_unless(jnp.isfinite(offset), whole)
     if interpolation.repeats(geometry.boundary[axis]):

@@ -83,7 +83,7 @@ class Geometry:
     boundary: tuple[str, ...]
     # A sample is the interpolation's derivative of this order along each axis. Tangents are made of such samples.
     derivatives: Ints
-    cubic: bool = False  # Only `gather` can be cubic.
+    method: str = "linear"  # A key of `interpolation.FILTERS`.
     pad_high: Ints = ()  # Of a moving window. The kernels need only `output_shape`, but XLA's convolution needs this.
 
     def __post_init__(self) -> None:
@@ -153,17 +153,17 @@ class Geometry:
 
     @property
     def filter(self) -> interpolation.Filter:
-        return interpolation.CUBIC if self.cubic else interpolation.LINEAR
+        return interpolation.FILTERS[self.method]
 
     @property
     def degree(self) -> int:
         """The degree of the filter's polynomials."""
-        return len(self.filter[0]) - 1
+        return self.filter.support - 1
 
     @property
     def corners(self) -> int:
         """How many pixels one sample reads."""
-        return len(self.filter) ** self.rank
+        return self.filter.support**self.rank
 
     @property
     def taps(self) -> int:
@@ -199,5 +199,11 @@ class Geometry:
                 f"the native kernels need static sizes, but for the batch's, got an input of {self.levels[0]} and an"
                 f" output of {self.output_shape}: pass implementation=None to export with these symbolic sizes"
             )
-        fields = dataclasses.asdict(self) | {"boundary": [BOUNDARIES.index(name) for name in self.boundary]}
-        return {name: np.array(value, np.int64).ravel() for name, value in fields.items() if name != "pad_high"}
+        names = ("levels", "level_taps", "output_shape", "kernel_shape", "strides", "pad_low", "dilation")
+        fields = {name: getattr(self, name) for name in names} | {
+            "boundary": [BOUNDARIES.index(name) for name in self.boundary],
+            "filters": [self.filter.derivative(order).rows for order in self.derivatives],
+            "never_negative": [self.filter.derivative(order).never_negative for order in self.derivatives],
+            "filter_denominator": self.filter.denominator,
+        }
+        return {name: np.array(value, np.int64).ravel() for name, value in fields.items()}

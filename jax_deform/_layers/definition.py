@@ -5,6 +5,7 @@ from typing import TypedDict
 from jax import lax
 
 from jax_deform._core.arguments import Implementation, checked_implementation, flag, matmul_precision
+from jax_deform._core.call import Accuracy
 from jax_deform._layers.options import CommonOptions
 from jax_deform._layers.sublayers import Sublayer
 
@@ -27,9 +28,9 @@ class Definition:
         return {"implementation": self.implementation, "reproducible": self.reproducible}
 
     @property
-    def may_mix_pixels(self) -> bool:
-        """Whether the plain convolution may let rounding errors reach a pixel from outside the pixel's window."""
-        return False
+    def sublayer_accuracy(self) -> Accuracy:
+        """How exact the layer's plain convolutions must be."""
+        return "usual"
 
     def sublayers(self, in_features: int) -> dict[str, Sublayer]:
         """The sublayers by name, for inputs of the given width."""

@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jax_deform._core.arguments import Implementation, Ints
+from jax_deform._core.call import Accuracy
 from jax_deform._core.compilation import one_program
 from jax_deform._core.limits import MAX_COLUMN
 from jax_deform._layers.convolution import widened
@@ -26,7 +27,7 @@ ConvHook = Callable[..., jax.Array]
 
 def hook_for(definition: Definition) -> ConvHook:
     """The hook with which a layer runs its sublayers."""
-    return functools.partial(plain_conv, **definition.operator_keywords, predictor=definition.may_mix_pixels)
+    return functools.partial(plain_conv, **definition.operator_keywords, accuracy=definition.sublayer_accuracy)
 
 
 @one_program(arrays=("x", "kernel"))
@@ -45,7 +46,7 @@ def plain_conv(
     out_sharding: Any = None,
     implementation: Implementation | None = "xla",
     reproducible: bool = False,
-    predictor: bool = False,
+    accuracy: Accuracy = "usual",
 ) -> jax.Array:
     """The hook itself. Both frameworks' `dimension_numbers` always say that channels are last.
 
@@ -58,6 +59,6 @@ def plain_conv(
         implementation = "xla"  # A predictor has more outputs than its layer, so it alone may be past the limit.
     kernel, window = widened(kernel, preferred_element_type), (strides, padding, rhs_dilation)
     options = {"precision": precision, "implementation": implementation, "reproducible": reproducible}
-    y = convolve(x, None, kernel, None, None, window, feature_group_count, predictor=predictor, **options)
+    y = convolve(x, None, kernel, None, None, window, feature_group_count, accuracy=accuracy, **options)
     y = y if preferred_element_type is None else y.astype(preferred_element_type)
     return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)

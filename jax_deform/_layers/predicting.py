@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import flag, integer, real_number
 from jax_deform._core.arrays import channel_advice, check_divides, whole_examples
+from jax_deform._core.call import Accuracy
 from jax_deform._core.geometry import Pads
 from jax_deform._layers.arrays import as_float, as_image, widen
 from jax_deform._layers.convolution import ConvArguments, Convolution, tap_steps
@@ -53,9 +54,9 @@ class PredictingConvolution(Convolution):
         return self.padding
 
     @property
-    def may_mix_pixels(self) -> bool:
+    def sublayer_accuracy(self) -> Accuracy:
         """Offsets need few digits, but a causal layer must not depend on the future even in its last bit."""
-        return not self.causal_axes
+        return "exact_positions" if self.causal_axes else "offsets"
 
     @property
     def predictor_features(self) -> int:

@@ -1,5 +1,6 @@
 """The sampling step of deformable attention, over a feature pyramid."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -143,6 +144,7 @@ def multi_scale_deform_attention(
     (value,) = promoted(batch.array)
 
     geometry = Geometry.points(levels, sizes[0], points or (sizes[-1],) * len(levels))
+    geometry = dataclasses.replace(geometry, method="nearest" if method == "discrete" else "linear")
     locations = batch.reshape(
         locations.astype(accumulation_dtype(value, locations)), sizes[0], heads, geometry.taps, rank
     )
@@ -154,5 +156,4 @@ def multi_scale_deform_attention(
         batch.reshape(weights, weights.shape[batch.rank], heads, geometry.taps),
         implementation=implementation,
         reproducible=reproducible,
-        placement="whole" if method == "discrete" else "any",
     )

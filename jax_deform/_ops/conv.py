@@ -21,7 +21,7 @@ from jax_deform._core.arrays import (
 from jax_deform._core.call import ConvOperands, PlainConvOperands
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Boundary, Geometry, Padding
-from jax_deform._ops.window import expose_lost_taps, window_operands
+from jax_deform._ops.window import expose_lost_taps, window_accuracy, window_operands
 from jax_deform._primitives.operations import conv, conv_transpose, plain_conv
 
 
@@ -135,7 +135,7 @@ def convolve(
     channels = x.shape[-1]
     geometry = Geometry.window(batch.example_shape[:-1], kernel.shape[:-2], *window)
     x, bias = batch.reshape(x, geometry.input_pixels, channels), None if bias is None else batch.shared(bias)
-    kernel = _flat_kernel(batch, kernel)
+    kernel, options = _flat_kernel(batch, kernel), {"accuracy": window_accuracy(geometry)} | options
     if offset is not None:
         offset, mask = window_operands(batch, geometry, channels, offset, mask)
         return conv(geometry, ConvOperands(x, offset, mask, kernel, bias), feature_groups=groups, **options)

@@ -26,7 +26,7 @@ def _read(batch: Batch, geometry: Geometry, options: dict[str, Any], depth: Arra
     image = batch.reshape(depth, 1, 1, geometry.input_pixels, 1)
     operands = GatherOperands(image, jnp.moveaxis(shift, (-3, -2), (-5, -4))[..., None, None, :])
     # Beside a step in depth of thousands, the least error in a position would change the fading.
-    return jnp.moveaxis(gather(first_tap, operands, placement="exact", **options)[..., 0], (-4, -3), (-2, -1))
+    return jnp.moveaxis(gather(first_tap, operands, accuracy="exact_positions", **options)[..., 0], (-4, -3), (-2, -1))
 
 
 def _similarity(rate: Array, tap_depth: Array, centre_depth: Array, compared: Array | bool) -> Array:

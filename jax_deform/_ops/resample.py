@@ -1,8 +1,9 @@
 """One sample for each pixel: read at given positions, or read or written along a flow."""
 
 import dataclasses
+import functools
 import math
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,31 +12,30 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import Ints, choice
-from jax_deform._core.arrays import Batch, accumulation_dtype, promoted, real_array, spatial_axes
+from jax_deform._core.arrays import Batch, promoted, real_array, spatial_axes
 from jax_deform._core.call import GatherOperands
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Boundary, Geometry
+from jax_deform._core.interpolation import FILTERS
+from jax_deform._core.nans import nan_unless
 from jax_deform._ops.fill import checked_fill, filled
 from jax_deform._ops.integer_coordinates import safe_to_round
 from jax_deform._ops.labels import read_exactly
-from jax_deform._ops.window import coordinate_count, expose_lost_taps, tap_positions
+from jax_deform._ops.window import coordinate_count, expose_lost_taps
 from jax_deform._primitives import operations
 from jax_deform._primitives.channelwise import Pixels
 
-Method = Literal["linear", "nearest", "cubic", "bilinear", "trilinear", "bicubic"]
-_METHODS = {name: name for name in ("linear", "nearest", "cubic")} | {
-    "bilinear": "linear",
-    "trilinear": "linear",
-    "bicubic": "cubic",
-}
+_OTHER_NAMES = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 
 
 def _method(value: Any) -> str:
-    return _METHODS[choice("method", value, list(_METHODS))]
+    name = choice("method", value, [*FILTERS, *_OTHER_NAMES])
+    return _OTHER_NAMES.get(name, name)
 
 
-def _nearest(coordinates: Array) -> Array:
-    return lax.round(lax.stop_gradient(coordinates), lax.RoundingMethod.TO_NEAREST_EVEN)
+def _differentiable(coordinates: Array, geometry: Geometry) -> Array:
+    """A filter of one pixel has no slope. Stopping the gradient spares computing its zeros."""
+    return coordinates if geometry.degree else lax.stop_gradient(coordinates)
 
 
 def _result_dtype(image_dtype: np.dtype, method: str) -> np.dtype:
@@ -51,19 +51,15 @@ def _fill_operand(arguments: dict[str, Any]) -> dict[str, Any]:
     return {"fill_value": checked_fill(arguments["fill_value"], dtype)}
 
 
-def _read(
-    batch: Batch, geometry: Geometry, offset: Array, output_shape: Ints, method: str, fill: Any, **options: Any
-) -> Array:
+def _read(batch: Batch, geometry: Geometry, offset: Array, output_shape: Ints, fill: Any, **options: Any) -> Array:
     """Reads an image of any dtype at `offset`, of shape (*batch, *out, n). The options are those of `gather`."""
 
     def sample(x: Array) -> Array:
         operands = GatherOperands(x, offset[..., None, None, :])
         pixels = Pixels(geometry.levels[0], output_shape)
-        return operations.gather(
-            geometry, operands, pixels, placement="whole" if method == "nearest" else "any", **options
-        )
+        return operations.gather(geometry, operands, pixels, **options)
 
-    x = batch.array.astype(_result_dtype(batch.array.dtype, method))
+    x = batch.array.astype(_result_dtype(batch.array.dtype, geometry.method))
     y = sample(x) if jnp.issubdtype(x.dtype, jnp.floating) else read_exactly(sample, x)
     return filled(y, None if fill is None else jnp.asarray(fill), geometry, offset, output_shape)
 
@@ -85,7 +81,7 @@ def resample(
     x: ArrayLike,
     positions: ArrayLike,
     *,
-    method: Method = "linear",
+    method: str = "linear",
     boundary: Boundary = "zeros",
     fill_value: ArrayLike = 0,
     implementation: str | None = None,
@@ -97,9 +93,10 @@ def resample(
         x: `(*batch, *in, C)`: the image to read, with `n` spatial axes.
         positions: `(*batch, *out, n)` with `n` axes in `out`, in pixels and array-axis order: (y, x) in 2-D. Pixel
             centres lie at integers.
-        method: "linear"; "nearest", where halves go to the even pixel and the positions get no gradient; or "cubic",
-            Keys' kernel with a = -0.75 as in PyTorch and ONNX (`jax.image.resize` has -0.5). Also "bilinear",
-            "trilinear" and "bicubic".
+        method: "linear"; "nearest", where halves go to the even pixel and the positions get no gradient; "cubic",
+            Keys' kernel with a = -0.75 as in PyTorch and ONNX; "catmull_rom", with a = -0.5 as in `jax.image.resize`;
+            or "bspline2" to "bspline5", the smooth B-spline of that degree whose coefficients are `x`. Also
+            "bilinear", "trilinear" and "bicubic".
         boundary: What lies outside `x`: "zeros", or as in `numpy.pad` "edge", "wrap", "reflect" or "symmetric". One
             string, or one per axis.
         fill_value: Of shape `()`, and may be traced: what a pixel outside `x` holds on an axis with "zeros". So NaN
@@ -126,31 +123,20 @@ def resample(
     positions = _checked_positions(batch, positions)
     output_shape = positions.shape[batch.rank : -1]
     geometry = Geometry.points([batch.example_shape[:-1]], math.prod(output_shape), (1,), boundary)
-    positions = _nearest(positions) if kind == "nearest" else positions
-    geometry = dataclasses.replace(geometry, cubic=kind == "cubic")
-    offset = batch.reshape(positions, *geometry.output_shape, rank)
+    geometry = dataclasses.replace(geometry, method=kind)
+    offset = batch.reshape(_differentiable(positions, geometry), *geometry.output_shape, rank)
     options = {"implementation": implementation, "reproducible": reproducible}
-    return _read(batch, geometry, offset, output_shape, kind, fill_value, **options)
-
-
-def _to_nearest_pixel(batch: Batch, geometry: Geometry, flow: Array) -> Array:
-    """Rounds the flow so that halves land on even pixels. Adding the pixel first would lose the flow's last digits."""
-    flow = lax.stop_gradient(flow.astype(accumulation_dtype(flow)))
-    rounded = _nearest(flow)
-    pixels = tap_positions(geometry, jnp.zeros((1,) * (geometry.rank + 2) + (geometry.rank,), jnp.int32))
-    odd = batch.shared((pixels[..., 0, 0, :] & 1) == 1)
-    return jnp.where(odd & (jnp.abs(flow - rounded) == 0.5), 2 * flow - rounded, rounded)
+    return _read(batch, geometry, offset, output_shape, fill_value, **options)
 
 
 def _checked_flow(x: ArrayLike, flow: ArrayLike, method: str, boundary: Boundary) -> tuple[Batch, Geometry, Array]:
     flow = real_array("flow", flow)
     rank = coordinate_count("flow", flow)
     batch = Batch("x", x, [*spatial_axes(rank), "C"])
-    geometry = Geometry.window(batch.example_shape[:-1], 1, boundary=boundary)
+    geometry = dataclasses.replace(Geometry.window(batch.example_shape[:-1], 1, boundary=boundary), method=method)
     axes: dict[str, int | None] = dict(zip(spatial_axes(rank), geometry.output_shape, strict=True))
     flow = batch.operand("flow", safe_to_round("flow", flow, geometry), axes | {"n": rank}, shared=rank)
-    flow = _to_nearest_pixel(batch, geometry, flow) if method == "nearest" else flow
-    return batch, dataclasses.replace(geometry, cubic=method == "cubic"), flow
+    return batch, geometry, _differentiable(flow, geometry)
 
 
 @one_program(arrays=("x", "flow"), scalars=_fill_operand)
@@ -158,7 +144,7 @@ def warp(
     x: ArrayLike,
     flow: ArrayLike,
     *,
-    method: Method = "linear",
+    method: str = "linear",
     boundary: Boundary = "zeros",
     fill_value: ArrayLike = 0,
     implementation: str | None = None,
@@ -171,8 +157,8 @@ def warp(
     Args:
         x: `(*batch, *in, C)`: the image to read, with `n` spatial axes.
         flow: `(*batch, *in, n)`, in pixels and array-axis order: (dy, dx) in 2-D. Batch and `in` axes may be 1.
-        method: "linear", "nearest" (which gives the flow no gradient) or "cubic", as in `resample`. Also "bilinear",
-            "trilinear" and "bicubic".
+        method: "linear", "nearest" (which gives the flow no gradient), "cubic", "catmull_rom", or "bspline2" to
+            "bspline5", as in `resample`. Also "bilinear", "trilinear" and "bicubic".
         boundary: What lies outside `x`: "zeros", or as in `numpy.pad` "edge", "wrap", "reflect" or "symmetric". One
             string, or one per axis.
         fill_value: Of shape `()`, and may be traced: what a pixel outside `x` holds on an axis with "zeros". So NaN
@@ -192,10 +178,9 @@ def warp(
         >>> warp(x, flow, boundary="edge").tolist()
         [[[15.0], [30.0], [40.0]]]
     """
-    kind = _method(method)
-    batch, geometry, flow = _checked_flow(x, flow, kind, boundary)
+    batch, geometry, flow = _checked_flow(x, flow, _method(method), boundary)
     options = {"implementation": implementation, "reproducible": reproducible}
-    return _read(batch, geometry, flow, geometry.output_shape, kind, fill_value, **options)
+    return _read(batch, geometry, flow, geometry.output_shape, fill_value, **options)
 
 
 @one_program(arrays=("x", "flow"))
@@ -203,7 +188,7 @@ def splat(
     x: ArrayLike,
     flow: ArrayLike,
     *,
-    method: Method = "linear",
+    method: str = "linear",
     boundary: Boundary = "zeros",
     implementation: str | None = None,
     reproducible: bool = False,
@@ -215,8 +200,8 @@ def splat(
     Args:
         x: `(*batch, *in, C)`: the image to move, with `n` spatial axes.
         flow: `(*batch, *in, n)`, in pixels and array-axis order: (dy, dx) in 2-D. Batch and `in` axes may be 1.
-        method: "linear", "nearest" (which gives the flow no gradient) or "cubic", as in `resample`. Also "bilinear",
-            "trilinear" and "bicubic".
+        method: "linear", "nearest" (which gives the flow no gradient), "cubic", "catmull_rom", or "bspline2" to
+            "bspline5", as in `resample`. Also "bilinear", "trilinear" and "bicubic".
         boundary: Where a write outside the image goes. "zeros" drops it; "edge", "wrap", "reflect" and "symmetric"
             send it to the pixel that `warp` would read. One string, or one per axis.
         implementation: "native", "xla" (plain JAX), or None for native kernels where they exist, except in exports.
@@ -235,5 +220,10 @@ def splat(
         [[[5.0], [15.0], [30.0]]]
     """
     batch, geometry, flow = _checked_flow(x, flow, _method(method), boundary)
-    operands = GatherOperands(promoted(batch.array)[0], *expose_lost_taps(geometry, flow[..., None, None, :], None))
-    return operations.splat(geometry, operands, implementation=implementation, reproducible=reproducible)
+    (x,), offset = promoted(batch.array), flow[..., None, None, :]
+    spread = functools.partial(operations.splat, geometry, implementation=implementation, reproducible=reproducible)
+    if not geometry.filter.smooths:
+        return spread(GatherOperands(x, *expose_lost_taps(geometry, offset, None)))
+    # A filter that smooths would spread the NaN over the neighbours, so it is added afterwards, in one more pass.
+    lost = nan_unless(jnp.isfinite(flow).all(-1, keepdims=True), jnp.zeros((), x.dtype))
+    return spread(GatherOperands(x, offset)) + lost

@@ -6,11 +6,11 @@ from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import IntOrInts
 from jax_deform._core.arrays import Batch, check_divides, promoted, real_array, spatial_axes
-from jax_deform._core.call import GatherOperands, Placement
+from jax_deform._core.call import GatherOperands
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Boundary, Geometry, Padding
 from jax_deform._ops.integer_coordinates import safe_to_round
-from jax_deform._ops.window import coordinate_count, window_operands
+from jax_deform._ops.window import coordinate_count, window_accuracy, window_operands
 from jax_deform._primitives.channelwise import Pixels
 from jax_deform._primitives.operations import gather
 
@@ -29,15 +29,12 @@ def sum_points(
     *,
     implementation: str | None,
     reproducible: bool,
-    placement: Placement = "any",
 ) -> Array:
     """`gather` on a `Geometry.points`: x (*batch, *pixels, C) and positions (*batch, Q, G, P, n) -> (*batch, Q, C)."""
     mask = None if weights is None else as_one_row(batch, geometry, weights)
     operands = GatherOperands(x, as_one_row(batch, geometry, positions), mask)
     pixels = Pixels(x.shape[batch.rank : -1], (geometry.output_pixels,))
-    return gather(
-        geometry, operands, pixels, implementation=implementation, reproducible=reproducible, placement=placement
-    )
+    return gather(geometry, operands, pixels, implementation=implementation, reproducible=reproducible)
 
 
 def check_has_points(name: str, array: Array) -> None:
@@ -150,4 +147,11 @@ def deform_aggregate(
     offset, mask = window_operands(batch, geometry, channels, offset, real_array("weights", weights), "weights")
     (x,) = promoted(batch.array)
     operands, pixels = GatherOperands(x, offset, mask), Pixels(geometry.levels[0], geometry.output_shape)
-    return gather(geometry, operands, pixels, implementation=implementation, reproducible=reproducible)
+    return gather(
+        geometry,
+        operands,
+        pixels,
+        implementation=implementation,
+        reproducible=reproducible,
+        accuracy=window_accuracy(geometry),
+    )

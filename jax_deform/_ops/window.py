@@ -16,8 +16,10 @@ from jax_deform._core.arrays import (
     real_array,
     spatial_axes,
 )
+from jax_deform._core.call import Accuracy
 from jax_deform._core.compilation import one_program
 from jax_deform._core.geometry import Geometry, Padding
+from jax_deform._core.interpolation import repeats
 from jax_deform._core.nans import nan_unless
 from jax_deform._ops.integer_coordinates import safe_to_round
 
@@ -47,6 +49,13 @@ def window_operands(
     if mask is not None:
         mask = batch.operand(mask_name, mask, axes | {"G": groups, "K": geometry.taps}, len(axes))
     return offset, mask
+
+
+def window_accuracy(geometry: Geometry) -> Accuracy:
+    """Users ask for a causal window by padding it so that it ends at its own pixel. It must not read the next one."""
+    axes = zip(geometry.pad_low, geometry.spans, geometry.boundary, strict=True)
+    causal = any(pad + 1 == span and not repeats(boundary) for pad, span, boundary in axes)
+    return "exact_positions" if causal else "usual"
 
 
 def tap_positions(geometry: Geometry, offset: Array) -> Array:

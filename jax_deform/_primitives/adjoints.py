@@ -4,6 +4,7 @@ So a back end needs nothing more for them. `forward` and `gradients` make the ad
 and the cotangent. `correlation` is the adjoint of `gather` in the mask, with the kernel as the cotangent.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ _Backward = Callable[[Call, OperandsT, Array, Gradients[ShapeDtypeStruct]], Grad
 
 
 def forward(backward_pass: _Backward[OperandsT], call: Call, operands: OperandsT, y: ShapeDtypeStruct) -> Array:
-    unread = jnp.zeros(y.shape, operands.x.dtype)
+    call, unread = dataclasses.replace(call, ignores_batch=True), jnp.zeros(y.shape, operands.x.dtype)
     result = backward_pass(call, operands._replace(x=unread), operands.x, Gradients(x=y)).x
     assert result is not None
     return result
@@ -47,7 +48,7 @@ def _summed(forward_pass: _Forward[OperandsT], call: Call, operands: OperandsT, 
 
 def correlation(backend: Backend, call: Call, operands: ConvOperands, shape: Ints) -> Array:
     """In the dtype of sums."""
-    ones = jnp.ones(shape, accumulation_dtype(operands.x))
+    call, ones = dataclasses.replace(call, ignores_batch=True), jnp.ones(shape, accumulation_dtype(operands.x))
     wanted = Gradients(mask=ShapeDtypeStruct(shape, ones.dtype))
     dots = backend.gather_gradients(call, operands.sampled._replace(mask=ones), operands.kernel, wanted).mask
     assert dots is not None

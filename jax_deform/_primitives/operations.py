@@ -3,14 +3,13 @@
 `jax_deform._core.call` and `regions` give the operands' shapes.
 """
 
-import dataclasses
 import math
 
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_deform._backends.protocol import Backend
 from jax_deform._core.arguments import Ints, checked_implementation, flag, matmul_precision
-from jax_deform._core.call import Call, ConvOperands, GatherOperands, Gradients, Placement, PlainConvOperands
+from jax_deform._core.call import Accuracy, Call, ConvOperands, GatherOperands, Gradients, PlainConvOperands
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.limits import check_column
 from jax_deform._core.regions import Pooling, PoolOperands
@@ -26,11 +25,11 @@ def gather(
     *,
     implementation: str | None,
     reproducible: bool,
-    placement: Placement = "any",
+    accuracy: Accuracy = "usual",
 ) -> Array:
     """Each channel's weighted samples, summed over the taps. Without `pixels`, the shapes are a back end's."""
     pixels = pixels or Pixels((geometry.input_pixels,), geometry.output_shape)
-    call = Call(geometry, reproducible=flag("reproducible", reproducible), placement=placement)
+    call = Call(geometry, reproducible=flag("reproducible", reproducible), accuracy=accuracy)
     return _apply_channelwise(_Gather(call, checked_implementation(implementation), pixels), operands)
 
 
@@ -59,9 +58,11 @@ def conv(
     precision: lax.PrecisionLike,
     implementation: str | None,
     reproducible: bool,
+    accuracy: Accuracy = "usual",
 ) -> Array:
     """The weighted samples times a kernel, plus a bias."""
-    call = _conv_call(geometry, operands.kernel, feature_groups, precision, reproducible)
+    _check_columns(geometry, operands.kernel, feature_groups)
+    call = _conv_call(geometry, feature_groups, precision, reproducible, accuracy)
     return rules.apply(_Conv(call, checked_implementation(implementation)), operands)
 
 
@@ -73,11 +74,11 @@ def plain_conv(
     precision: lax.PrecisionLike,
     implementation: str | None,
     reproducible: bool,
-    predictor: bool = False,
+    accuracy: Accuracy = "usual",
 ) -> Array:
     """What `conv` gives with zero offsets and no mask."""
-    call = Call(geometry, feature_groups, matmul_precision(precision), flag("reproducible", reproducible))
-    operation = _PlainConv(dataclasses.replace(call, predictor=predictor), checked_implementation(implementation))
+    call = _conv_call(geometry, feature_groups, precision, reproducible, accuracy)
+    operation = _PlainConv(call, checked_implementation(implementation))
     if operation.implementation != "xla":  # XLA's convolution has no such limit.
         _check_columns(geometry, operands.kernel, feature_groups)
     return rules.apply(operation, operands)
@@ -93,7 +94,8 @@ def conv_transpose(
     reproducible: bool,
 ) -> Array:
     """The adjoint of `conv` in x, with no bias. It maps the shape of `conv`'s result to the shape of `conv`'s x."""
-    call = _conv_call(geometry, operands.kernel, feature_groups, precision, reproducible)
+    _check_columns(geometry, operands.kernel, feature_groups)
+    call = _conv_call(geometry, feature_groups, precision, reproducible, "usual")
     return rules.apply(_ConvTranspose(call, checked_implementation(implementation)), operands)
 
 
@@ -106,10 +108,10 @@ def pool(
 
 
 def _conv_call(
-    geometry: Geometry, kernel: Array, feature_groups: int, precision: lax.PrecisionLike, reproducible: bool
+    geometry: Geometry, feature_groups: int, precision: lax.PrecisionLike, reproducible: bool, accuracy: Accuracy
 ) -> Call:
-    _check_columns(geometry, kernel, feature_groups)
-    return Call(geometry, feature_groups, matmul_precision(precision), flag("reproducible", reproducible))
+    precision, reproducible = matmul_precision(precision), flag("reproducible", reproducible)
+    return Call(geometry, feature_groups, precision, reproducible, accuracy=accuracy)
 
 
 def _check_columns(geometry: Geometry, kernel: Array, feature_groups: int) -> None:

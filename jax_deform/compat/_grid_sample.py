@@ -10,9 +10,9 @@ from jax_deform._core.arguments import choice, flag
 from jax_deform._core.arrays import accumulation_dtype, constant, promoted, real_array, zero_unless
 from jax_deform._core.compilation import one_program
 from jax_deform._core.nans import nan_unless
-from jax_deform._ops.resample import Method, resample
+from jax_deform._ops.resample import resample
 
-_MODES: tuple[Method, ...] = ("bilinear", "nearest", "bicubic")
+_MODES = ("bilinear", "nearest", "bicubic")
 _FARTHEST = 2.0**60  # Outside any image, yet finite in pixels.
 
 

@@ -1,5 +1,6 @@
 """JAX's `map_coordinates`, on `gather`."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +16,7 @@ from jax.typing import ArrayLike
 from jax_deform._core import interpolation
 from jax_deform._core.arguments import checked_implementation, flag, is_static
 from jax_deform._core.arrays import FLOAT_DTYPES, accumulation_dtype, whole_examples
-from jax_deform._core.call import GatherOperands, Placement
+from jax_deform._core.call import Accuracy, GatherOperands
 from jax_deform._core.compilation import on_host, sending_scalars
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_COORDINATE, MAX_PIXELS
@@ -134,14 +135,13 @@ def _sample(
     positions = jnp.stack(jnp.broadcast_arrays(*along_axes), -1)
     pixels = Pixels(image.shape, positions.shape[:-1])
     geometry = Geometry.points([image.shape], math.prod(pixels.of_result), (1,), boundary)
+    geometry = dataclasses.replace(geometry, method="linear" if order else "nearest")
     offset = positions.reshape(*geometry.output_shape, geometry.rank)
     x = whole_examples(image if image.dtype in FLOAT_DTYPES else image.astype(dtype), 0)
     operands = GatherOperands(x, jnp.expand_dims(offset, (-2, -3)))
     # A blend of integers or booleans is rounded afterwards, which would turn a small error into a whole one.
-    placement: Placement = "whole" if order == 0 else "any" if image.dtype in FLOAT_DTYPES else "exact"
-    y = gather(
-        geometry, operands, pixels, implementation=implementation, reproducible=reproducible, placement=placement
-    )
+    accuracy: Accuracy = "usual" if image.dtype in FLOAT_DTYPES else "exact_positions"
+    y = gather(geometry, operands, pixels, implementation=implementation, reproducible=reproducible, accuracy=accuracy)
     y = filled(
         y, None if fill is None else jnp.asarray(fill, accumulation_dtype(y)), geometry, offset, pixels.of_result
     )

@@ -46,16 +46,22 @@ def samples(call: Call, level: Level) -> Tensor:
 
 def _neighbours(call: Call, axis: Axis) -> Sequence[tuple[Tensor, Tensor | None]]:
     """The index, before the boundary is applied, and the weight of each pixel that a sample reads along one axis."""
-    if call.placement == "whole":
-        return [(axis.start + _as_index(axis, axis.offset), None)]
+    own = call.geometry.filter
     whole = axis.offset.floor()
-    low, fraction = axis.start + _as_index(axis, whole), axis.offset - whole
-    # At an integer position every neighbour is the one pixel, so that no other is read, even with a weight of zero.
+    pixel, fraction = axis.start + _as_index(axis, whole), axis.offset - whole
+    if own.support % 2:  # The pixels lie around the nearest one, as in `corners.locate`.
+        tie = fraction.equals(0.5).astype(np.int64)
+        if own.support == 1:
+            tie *= (axis.start + whole.fmod(2).astype(np.int64)).mod(2)
+        rounds_up = ((axis.offset > whole + 0.5).astype(np.int64) + tie).clip(0, 1)
+        pixel, fraction = pixel + rounds_up, fraction + 0.5 - rounds_up.astype(fraction.dtype)
+    if own.support == 1:
+        return [(pixel, None)]
+    # A neighbour whose weight is zero at a fraction of zero reads the sample's own pixel there, in case it holds a NaN.
     spread = (fraction > 0).astype(np.int64)
-    polynomials = call.geometry.filter
     return [
-        (low + spread * step if step else low, _horner(polynomial, fraction))
-        for step, polynomial in enumerate(polynomials, 1 - len(polynomials) // 2)
+        (pixel + (step if polynomial[-1] else spread * step) if step else pixel, _horner(polynomial, fraction))
+        for step, polynomial in enumerate(own.polynomials(), -((own.support - 1) // 2))
     ]
 
 

@@ -16,16 +16,17 @@ from jax_deform.onnx._taps import Axis, Level, reach
 LONGEST_AXIS = 2048
 _FARTHEST_START = 2**22  # Up to here a float32 holds a tap's start exactly, and the halves beside it.
 _OLDEST_OPSET = 20  # The first whose GridSample has three dimensions.
+_MODES = ("linear", "cubic")  # The node's "nearest" would turn a rounded position into another pixel.
 _MIRRORS = ("reflect", "symmetric")
 
 
 def suits(call: Call) -> bool:
     geometry, sizes = call.geometry, list(itertools.chain(*call.geometry.levels))
-    if call.placement != "any" or "wrap" in geometry.boundary:
+    if call.accuracy == "exact_positions" or geometry.method not in _MODES or "wrap" in geometry.boundary:
         return False
     if not is_static(*sizes) or max(sizes) > LONGEST_AXIS or reach(geometry) > _FARTHEST_START:
         return False
-    if not geometry.cubic:
+    if geometry.method == "linear":
         return True
     # A cubic sample reads past the edge by the node's own rule: one for all axes, with no mirror for a single pixel.
     mirrors_badly = geometry.boundary[0] in _MIRRORS and (geometry.rank == 1 or 1 in sizes)
@@ -37,7 +38,7 @@ def samples(call: Call, level: Level) -> Tensor:
     graph, geometry, (examples, *out, groups, taps) = level.image.graph, call.geometry, level.shape
     _opsets.require(graph, _OLDEST_OPSET, "the model's GridSample node")
     queries, width = math.prod(out), level.image.shape[-1] // groups
-    aligned = geometry.cubic and geometry.boundary[0] == "reflect"
+    aligned = geometry.method == "cubic" and geometry.boundary[0] == "reflect"
     coordinates = [_scaled(_near(geometry, axis), axis.size, aligned) for axis in reversed(level.axes)]
     grid = stack([coordinate.broadcast_to(*level.shape) for coordinate in coordinates]).moveaxis(-3, 1)
     sizes = [axis.size for axis in level.axes]
@@ -49,7 +50,7 @@ def samples(call: Call, level: Level) -> Tensor:
         level.image.transpose(0, 2, 1).reshape(examples * groups, width, *sizes),
         grid.reshape(examples * groups, *points, len(sizes)),
         shape=(examples * groups, width, *points),
-        mode="cubic" if geometry.cubic else "linear",
+        mode=geometry.method,
         padding_mode=_padding_mode(geometry),
         align_corners=int(aligned),
     )
@@ -59,14 +60,14 @@ def samples(call: Call, level: Level) -> Tensor:
 def _padding_mode(geometry: Geometry) -> str:
     if "zeros" in geometry.boundary:
         return "zeros"
-    return "reflection" if geometry.cubic and geometry.boundary[0] in _MIRRORS else "border"
+    return "reflection" if geometry.method == "cubic" and geometry.boundary[0] in _MIRRORS else "border"
 
 
 def _near(geometry: Geometry, axis: Axis) -> Tensor:
     """A position in or beside the image that reads the same as the tap's own. Linear ones need only zeros outside."""
     start = axis.start.astype(axis.offset.dtype)
     position = _folded(axis, start) if axis.boundary in _MIRRORS else start + axis.offset
-    margin = 3 if geometry.cubic or axis.boundary == "zeros" else 0  # Past the reach of any interpolation.
+    margin = 3 if geometry.method == "cubic" or axis.boundary == "zeros" else 0  # Past the reach of any interpolation.
     return position.clip(-margin, axis.size - 1 + margin)
 
 

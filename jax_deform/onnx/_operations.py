@@ -5,8 +5,6 @@ import math
 import numpy as np
 
 from jax_deform._core.call import Call
-from jax_deform._core.geometry import Geometry
-from jax_deform._core.interpolation import repeats
 from jax_deform.onnx import _corners, _deform_conv, _grid_sample, _windows
 from jax_deform.onnx._graph import Tensor, concatenate
 from jax_deform.onnx._taps import Sampled, levels
@@ -14,8 +12,7 @@ from jax_deform.onnx._taps import Sampled, levels
 
 def gather(call: Call, sampled: Sampled) -> Tensor:
     """(N, Q, G, C / G)."""
-    causal = _may_be_causal(call.geometry, shortest_span=2)  # `warp` and free points have a span of 1.
-    samples, axes = _weighted_samples(call, sampled, _grid_sample.suits(call) and not causal)
+    samples, axes = _weighted_samples(call, sampled)
     return _arranged(samples.sum(axes.index("K")), axes.replace("K", ""), "NQGD")
 
 
@@ -25,8 +22,7 @@ def conv(call: Call, sampled: Sampled, kernel: Tensor, bias: Tensor | None) -> T
     if kernel.shape[0] == 1 and (bias is None or bias.shape[0] == 1) and _deform_conv.suits(geometry):
         return _deform_conv.conv(call, sampled, kernel, bias)
     examples, queries, (kernels, taps, width, features) = sampled.x.shape[0], geometry.output_pixels, kernel.shape
-    by_grid = _grid_sample.suits(call) and not _may_be_causal(geometry)
-    columns = _arranged(*_weighted_samples(call, sampled, by_grid), "NGDKQ")
+    columns = _arranged(*_weighted_samples(call, sampled), "NGDKQ")
     y = kernel.graph.node(
         "MatMul",
         kernel.transpose(0, 3, 2, 1).reshape(kernels, groups, features // groups, width * taps),
@@ -63,13 +59,7 @@ def plain_conv(call: Call, x: Tensor, kernel: Tensor, bias: Tensor | None) -> Te
     )
 
 
-def _may_be_causal(geometry: Geometry, shortest_span: int = 1) -> bool:
-    """Whether the window ends at its own pixel on some axis. `GridSample`'s rounding would reach the next pixel."""
-    axes = zip(geometry.pad_low, geometry.spans, geometry.boundary, strict=True)
-    return any(pad + 1 == span >= shortest_span and not repeats(boundary) for pad, span, boundary in axes)
-
-
-def _weighted_samples(call: Call, sampled: Sampled, by_grid: bool) -> tuple[Tensor, str]:
+def _weighted_samples(call: Call, sampled: Sampled) -> tuple[Tensor, str]:
     """Every tap's sample times its mask, and the order of its axes, in which D is a group's channels."""
     geometry = call.geometry
 
@@ -80,7 +70,7 @@ def _weighted_samples(call: Call, sampled: Sampled, by_grid: bool) -> tuple[Tens
             examples, math.prod(geometry.output_shape), *rest
         )
 
-    if by_grid:
+    if _grid_sample.suits(call):
         axes, parts = "NGDQK", [_grid_sample.samples(call, level) for level in levels(geometry, sampled)]
     else:
         axes, parts = "NQGKD", [flattened(_corners.samples(call, level)) for level in levels(geometry, sampled)]

@@ -9,7 +9,7 @@ from jax2onnx.plugins.plugin_system import PrimitiveLeafPlugin, register_primiti
 from jax_deform._core import regions
 from jax_deform._core.arguments import is_static
 from jax_deform._core.arrays import accumulation_dtype
-from jax_deform._core.call import Call, GatherOperands, Gradients, Placement
+from jax_deform._core.call import Accuracy, Call, GatherOperands, Gradients
 from jax_deform._primitives.operations import gather
 from jax_deform.onnx import _operations, _opsets, _roi_align
 from jax_deform.onnx._graph import Graph, Tensor
@@ -102,13 +102,13 @@ def _pool_by_points(graph: Graph, eqn: Any) -> Tensor:
     geometry, pooling = of.operation.call.geometry, of.operation.call.pooling
     side = pooling.samples[0]
     # A bin's image, or its group of channels, is a position on a third axis. GridSample would mix in the next one.
-    placement: Placement = "any" if pooling.planes == 1 else "exact"
+    accuracy: Accuracy = "usual" if pooling.planes == 1 else "exact_positions"
 
     def pool(*arrays: jax.Array) -> jax.Array:
         bins = of.inputs(arrays).operands
         points = GatherOperands(bins.x, *regions.as_points(pooling, geometry, bins, side))
         at_points = regions.point_geometry(pooling, geometry, geometry.output_pixels, side)
-        means = gather(at_points, points, implementation=None, reproducible=False, placement=placement)
+        means = gather(at_points, points, implementation=None, reproducible=False, accuracy=accuracy)
         return means.reshape(eqn.outvars[0].aval.shape)
 
     graph.inline(jax.make_jaxpr(pool)(*(variable.aval for variable in eqn.invars)), eqn.invars, eqn)

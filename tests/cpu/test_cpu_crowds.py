@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import operators as op
 from support.checks import assert_equal, check, cpu_only, quick_jit, run
-from support.cpu_passes import observed
+from support.cpu_algorithms import observed
 
 import jax_deform
 
@@ -39,7 +39,7 @@ def test_every_third_sample_among_others(size, method):
 
 
 @pytest.mark.parametrize("method", ["linear", "cubic"])
-def test_a_small_table_is_banked_and_not_summed_again(method):
+def test_a_small_table_is_flushed_and_not_summed_again(method):
     positions = np.full((1000, 1000, 2), -3.5, np.float32)
     with observed() as ran:
         dx = _image_gradient(lambda x: jax_deform.resample(x, positions, method=method, boundary="edge"), (40, 40, 1))
@@ -79,10 +79,20 @@ _CONV = op.conv((2,), (90, 90), 6, features=4, groups=3, feature_group_count=2, 
     points=_crowded(op.sample((2,), (70, 60), 4, queries=30_000, boundary="edge")),
 )
 @pytest.mark.subset
-def test_the_mended_pixels_and_all_the_others(case):
+def test_the_patched_pixels_and_all_the_others(case):
     with observed() as ran:
         check(case, wanted=("x",))
     assert "crowds" in ran
+
+
+@pytest.mark.parametrize(("channels", "features"), [(4, 6), (16, 6), (16, 128)])
+def test_a_crowd_in_every_row(channels, features):
+    """A wide group's crowds are multiplied by the kernel last, unless they are too many."""
+    offset, kernel = np.float32([0, -1e5]).reshape(1, 1, 1, 1, 2), np.ones((1, 9, channels, features), np.float32)
+    offset = np.broadcast_to(offset, (1, 1, 1, 9, 2))
+    dx = _image_gradient(lambda x: jax_deform.deform_conv(x, offset, kernel, boundary="edge"), (120, 4200, channels))
+    np.testing.assert_allclose(dx[:, 0], 0.1 * features * 9 * 4200, rtol=1e-5)
+    assert not dx[:, 1:].any()
 
 
 def test_one_image_under_several_kernels():

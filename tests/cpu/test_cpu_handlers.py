@@ -22,11 +22,12 @@ GEOMETRY = {
     "pad_low": [0, 0],
     "dilation": [1, 1],
     "boundary": [0, 2],
-    "derivatives": [0, 0],
-    "cubic": [0],
+    "filters": [-1, 1, 1, 0] * 2,
+    "filter_denominator": [1],
+    "never_negative": [0, 0],
     "level_taps": [2],
 }
-OPTIONS = {"round_samples": True, "predictor": False}
+OPTIONS = {"may_round_samples": True, "may_approximate": False, "ignores_batch": False}
 
 
 def ones(*shape, dtype=np.float32):
@@ -89,7 +90,9 @@ EITHER_PASS = [
     ({"levels": [4, 5, 1]}, "levels must hold"),
     ({"levels": [1, 5] * 4}, "level_taps must share"),
     ({"level_taps": [5]}, "level_taps must share"),
-    ({"derivatives": [0, 2]}, "derivatives must lie between"),
+    ({"filters": [1, 0, 0]}, "filters must hold a square table"),
+    ({"filters": [0] * 98}, "with 1 to 6 rows"),
+    ({"filter_denominator": [0]}, "filter_denominator must be one positive"),
     ({"output_shape": [1, 1, 4, 5]}, "1 to 3 axes"),
     ({"output_shape": [-4, -5]}, "output_shape must lie between"),
     ({"kernel_shape": [2**20, 2**20]}, "kernel_shape must have at most"),

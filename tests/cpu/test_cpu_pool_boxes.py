@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support.analytic import indexed_roi_align
 from support.checks import assert_close, assert_equal, cpu_only, quick_jit, temporary_bytes
-from support.cpu_passes import observed
+from support.cpu_algorithms import observed
 
 import jax_deform
 from jax_deform import compat

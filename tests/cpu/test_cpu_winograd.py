@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.checks import assert_equal, cpu_only, quick_jit
-from support.cpu_passes import observed
+from support.cpu_algorithms import observed
 
 from jax_deform._ops.conv import convolve
 
@@ -15,7 +15,7 @@ pytestmark = cpu_only("only the CPU kernels have Winograd's algorithm")
 
 
 def _predict(x, kernel, padding="SAME"):
-    options = {"precision": None, "implementation": None, "reproducible": False, "predictor": True}
+    options = {"precision": None, "implementation": None, "reproducible": False, "accuracy": "offsets"}
     return convolve(x, None, kernel, None, None, (1, padding), 1, **options)
 
 

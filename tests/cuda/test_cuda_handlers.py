@@ -62,7 +62,7 @@ BAD_FORWARD = {
     "columns must have the dtype of x": {"columns": ShapeDtypeStruct(SHAPES["columns"], np.float16)},
     "origin must be int32": {"origin": ShapeDtypeStruct((1,), np.int32)},
     "origin must have at most 1 shard axes": {"origin": ShapeDtypeStruct((1, 1, 2), np.int32)},
-    "columns must have 1 tap for cubic": {"attributes": ATTRIBUTES | {"cubic": np.int64([1])}},
+    "columns must have 1 tap for a filter": {"attributes": ATTRIBUTES | {"filters": np.ones(2 * 4 * 4, np.int64)}},
     "levels is missing": {"attributes": {}},
 }
 BAD_BACKWARD = {

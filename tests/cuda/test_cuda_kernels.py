@@ -114,9 +114,13 @@ def points(levels, taps, boundary, channels=8, dtype="float32", **changes):
     taps_for_each_level=points([(4, 5), (3, 2), (2, 2)], (1, 4, 2), "zeros", channels=32),
     slope=points([(4, 5)], (3,), ("reflect", "zeros"), derivatives=(1, 0)),
     slopes=points([(2, 3, 3)], (2,), ("wrap", "edge", "symmetric"), channels=2, derivatives=(0, 1, 1)),
-    cubic=points([(4, 5)], (1,), ("zeros", "reflect"), channels=24, cubic=True),
-    cubic_line=points([(6,), (1,)], (2, 1), "wrap", dtype="float64", cubic=True, derivatives=(3,)),
-    cubic_derivatives=points([(3, 4)], (2,), ("edge", "symmetric"), channels=6, cubic=True, derivatives=(2, 1)),
+    cubic=points([(4, 5)], (1,), ("zeros", "reflect"), channels=24, method="cubic"),
+    nearest=points([(4, 5)], (3,), ("wrap", "zeros"), method="nearest"),
+    three_pixels=points([(4, 5)], (2,), ("reflect", "zeros"), method="bspline2", derivatives=(1, 0)),
+    five_pixels=points([(7, 5)], (1,), ("wrap", "edge"), method="bspline4"),
+    six_pixels=points([(6,), (3,)], (2, 1), "symmetric", method="bspline5", derivatives=(2,)),
+    cubic_line=points([(6,), (1,)], (2, 1), "wrap", dtype="float64", method="cubic", derivatives=(3,)),
+    cubic_derivatives=points([(3, 4)], (2,), ("edge", "symmetric"), channels=6, method="cubic", derivatives=(2, 1)),
 )
 def test_every_kind_of_sample_on_both_paths(case):
     geometry, operands, cotangent = case
@@ -134,7 +138,7 @@ def test_every_kind_of_sample_on_both_paths(case):
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_a_cubic_volume_is_a_product_of_lines(reproducible):
     """The "xla" path takes long to compile for 64 corners, so the oracle is Keys' formula on each axis."""
-    geometry, operands, cotangent = points([(3, 4, 2)], (2,), "zeros", cubic=True)
+    geometry, operands, cotangent = points([(3, 4, 2)], (2,), "zeros", method="cubic")
 
     def by_formula(operands):
         x, positions, mask = operands
@@ -155,16 +159,18 @@ def test_a_cubic_volume_is_a_product_of_lines(reproducible):
     assert_close(*results(operands, cotangent))
 
 
-@pytest.mark.parametrize("cubic", [False, True])
-def test_integer_and_non_finite_positions(cubic):
-    geometry = dataclasses.replace(Geometry.points([(5, 5)], 4, (1,), "reflect"), cubic=cubic)
+@pytest.mark.parametrize("method", ["linear", "cubic"])
+def test_integer_and_non_finite_positions(method):
+    geometry = dataclasses.replace(Geometry.points([(5, 5)], 4, (1,), "reflect"), method=method)
     x = np.full((5, 5), np.nan, np.float32)
     x[2] = 0, 1, 2, 3, 4
     positions = np.float32([[2, 2], [6, 1], [np.inf, 1], [2, np.nan]]).reshape(1, 4, 1, 1, 2)
     operands, cotangent = GatherOperands(x.reshape(25, 1), positions), np.ones((1, 4, 1), np.float32)
     y, gradients = quick_jit(lambda *arrays: both_passes_of_gather(geometry, *arrays, "native"))(operands, cotangent)
     assert_equal(y.ravel(), [2, 1, np.nan, np.nan])
-    assert_equal(gradients.offset[0, :2, 0, 0, 1], [1.5 if cubic else 1] * 2)  # The other rows do not reach it.
+    assert_equal(
+        gradients.offset[0, :2, 0, 0, 1], [1.5 if method == "cubic" else 1] * 2
+    )  # The other rows do not reach it.
     assert_equal(np.flatnonzero(gradients.x), [11, 12])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from support.checks import assert_close, assert_equal, cpu_only, quick_jit
-from support.cpu_passes import observed
+from support.cpu_algorithms import observed
 
 import jax_deform.haiku
 import jax_deform.linen

@@ -49,7 +49,7 @@ class Threads {
   std::vector<std::thread> threads_;
 };
 
-std::map<std::string, int> planned;  // calls by the name of a pass
+std::map<std::string, int> planned;  // calls by the name of an algorithm
 
 void Run(Case& c, const InstructionSet& instructions, int thread_count, bool busy) {
   Threads threads(thread_count, busy);
@@ -61,18 +61,18 @@ void Run(Case& c, const InstructionSet& instructions, int thread_count, bool bus
   const auto run = [&](const Problem& problem) {
     const int cores = thread_count % 3 == 0 ? 2 : thread_count;  // A pool may be larger than the workspace expects.
     std::vector<unsigned char> workspace(WorkspaceBytes(problem, instructions, cores), 0xff);
-    for (const Step& step : Plan(problem, instructions)) ++planned[step.pass];
+    for (const Step& step : Plan(problem, instructions)) ++planned[step.algorithm];
     cpu::Run(problem, instructions, {workspace.data(), static_cast<int64_t>(workspace.size())}, threads.pool());
   };
-  run(ForwardProblem(geometry, buffers, {true, c.predictor}));
+  run(ForwardProblem(geometry, buffers, {true, c.predictor, false}));
   buffers.y = c.cotangent.buffer(), buffers.dkernel = c.dkernel.buffer(), buffers.dbias = c.dbias.buffer();
   buffers.sampling.dx = c.dx.buffer(), buffers.sampling.doffset = c.doffset.buffer();
   buffers.sampling.dmask = c.dmask.buffer();
-  run(BackwardProblem(geometry, buffers, {true, c.predictor}));
+  run(BackwardProblem(geometry, buffers, {true, c.predictor, false}));
 }
 
 bool Matches(const Case& c, const Expected& e) {
-  const double tolerance = c.predictor ? 1e-5 : c.geometry.cubic[0] && c.x.dtype != Dtype::kFloat64 ? 2e-6 : 0;
+  const double tolerance = c.predictor ? 1e-5 : SupportOf(c.geometry) > 2 && c.x.dtype != Dtype::kFloat64 ? 2e-6 : 0;
   const auto matches = [&](const char* name, const Array& actual, const Values& expected, bool nan_is_unspecified) {
     double scale = 1;
     for (const double right : expected) scale = std::fmax(scale, std::abs(right));
@@ -160,7 +160,7 @@ bool IdleThreadsSleep() {
 Case MakeCrowdedCase() {
   constexpr int64_t kPixels = 5000, kSamples = 60000;
   Case c;
-  c.geometry = {{kPixels}, {1}, {kSamples}, {1}, {0}, {0}, {0}, {static_cast<int>(Boundary::kEdge)}, {0}, {0}};
+  c.geometry = {{kPixels}, {1}, {kSamples}, {1}, {0}, {0}, {0}, {static_cast<int>(Boundary::kEdge)}, kLinear, {2}, {0}};
   c.batch = {2};
   c.x = c.dx = Array(Dtype::kFloat32, {2, kPixels, 2});
   c.offset = Array(Dtype::kFloat32, {2, kSamples, 1, 1, 1});
@@ -198,7 +198,7 @@ int Main(int cases) {
     if (!same) std::printf("plain seed %d depends on the threads\n", seed);
     ++(same ? passed : failed);
   }
-  for (const char* name : {"winograd", "plain", "planes", "general", "crowds"}) {
+  for (const char* name : {"winograd", "plain", "tiles", "bands", "slabs", "crowds"}) {
     std::printf("%d calls planned %s\n", planned[name], name);
     ++(planned[name] > 0 ? passed : failed);
   }

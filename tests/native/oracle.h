@@ -30,13 +30,8 @@ struct Corner {
   double weight, slope[kMaxRank];
 };
 
-// A derivative of Keys' kernel, for the pixel that is `side` pixels above the one below the sample.
-inline double Keys(int64_t side, double fraction, int64_t order) {
-  const double a = -0.75, sign = side <= 0 ? 1 : -1, d = sign * (fraction - side);
-  const Values near{((a + 2) * d - (a + 3)) * d * d + 1, (3 * (a + 2) * d - 2 * (a + 3)) * d,
-                    6 * (a + 2) * d - 2 * (a + 3), 6 * (a + 2), 0};
-  const Values far{a * (((d - 5) * d + 8) * d - 4), a * ((3 * d - 10) * d + 8), a * (6 * d - 10), 6 * a, 0};
-  return (side == 0 || side == 1 ? near : far)[order] * std::pow(sign, order);
+inline int64_t SupportOf(const GeometryAttributes& g) {
+  return std::lround(std::sqrt(g.filters.size() / g.boundary.size()));
 }
 
 // The corners of one sample that lie in the image. Its offsets must be finite.
@@ -48,15 +43,21 @@ inline std::vector<Corner> CornersOf(const GeometryAttributes& g, int64_t level,
     first += std::accumulate(shape, shape + rank, int64_t{1}, std::multiplies<>());
   }
   std::vector<Corner> corners;
-  ForEachIndex(Dims(rank, g.cubic[0] ? 4 : 2), [&](const Dims& side) {
+  const int64_t support = SupportOf(g);
+  ForEachIndex(Dims(rank, support), [&](const Dims& side) {
     Corner corner{0, 1, {1, 1, 1}};
     for (int axis = 0; axis < rank; ++axis) {
       const auto boundary = static_cast<Boundary>(g.boundary[axis]);
-      const double size = g.levels[level * rank + axis], whole = std::floor(offset[axis]);
+      const double size = g.levels[level * rank + axis];
+      const double base = window[axis] * g.strides[axis] - g.pad_low[axis] + tap[axis] * g.dilation[axis];
+      const double below = std::floor(offset[axis]), shifted = offset[axis] - below + support % 2 * 0.5;
+      const double up = support == 1 ? std::nearbyint(std::fmod(base + below, 2) + (offset[axis] - below)) -
+                                           std::fmod(base + below, 2)
+                                     : std::floor(shifted);
+      const double fraction = shifted - up;
       const bool repeats = boundary != Boundary::kZeros && boundary != Boundary::kEdge;
       const double common_period = 2 * size * std::max(size - 1, 1.0);
-      double at = window[axis] * g.strides[axis] - g.pad_low[axis] + tap[axis] * g.dilation[axis] + side[axis] -
-                  g.cubic[0] + (repeats ? std::fmod(whole, common_period) : whole);
+      double at = base + up + side[axis] - (support - 1) / 2 + (repeats ? std::fmod(below, common_period) : below);
       while (repeats && (at < 0 || at >= size)) {
         if (boundary == Boundary::kWrap) at += at < 0 ? size : -size;
         if (boundary == Boundary::kSymmetric) at = at < 0 ? -1 - at : 2 * size - 1 - at;
@@ -65,11 +66,12 @@ inline std::vector<Corner> CornersOf(const GeometryAttributes& g, int64_t level,
       if (boundary == Boundary::kEdge) at = std::clamp(at, 0.0, size - 1);
       if (at < 0 || at >= size) return;
       corner.pixel = static_cast<int64_t>(corner.pixel * size + at);
-      double weight = side[axis] ? offset[axis] - whole : 1 - (offset[axis] - whole), slope = 2 * side[axis] - 1;
-      if (g.derivatives[axis]) weight = slope, slope = 0;
-      if (g.cubic[0]) {
-        weight = Keys(side[axis] - 1, offset[axis] - whole, g.derivatives[axis]);
-        slope = Keys(side[axis] - 1, offset[axis] - whole, g.derivatives[axis] + 1);
+      double weight = 0, slope = 0;
+      for (int64_t power = 0; power < support; ++power) {
+        const double coefficient =
+            1.0 * g.filters[(axis * support + side[axis] + 1) * support - 1 - power] / g.filter_denominator[0];
+        weight += coefficient * std::pow(fraction, power);
+        if (power > 0) slope += coefficient * power * std::pow(fraction, power - 1);
       }
       corner.weight *= weight;
       for (int other = 0; other < rank; ++other) corner.slope[other] *= other == axis ? slope : weight;

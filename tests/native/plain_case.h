@@ -1,4 +1,4 @@
-// A random call that the plain passes should take, wholly or in part.
+// A random call that the plain algorithms should take, wholly or in part.
 #pragma once
 
 #include "random_case.h"
@@ -11,8 +11,9 @@ inline Case MakePlainCase(unsigned seed, bool large, Kind kind = Kind::kAny) {
   Case c = maker.Make(large);
   while (!c.kernel || c.geometry.level_taps.size() > 1) c = maker.Make(large);
   c.mask = c.dmask = c.doffset = Array();
-  c.geometry.cubic = {0};
-  std::fill(c.geometry.derivatives.begin(), c.geometry.derivatives.end(), 0);
+  c.geometry.filters.clear();
+  for (size_t axis = 0; axis < c.geometry.boundary.size(); ++axis)
+    c.geometry.filters.insert(c.geometry.filters.end(), kLinear.begin(), kLinear.end());
   // Only these let dx gather its terms.
   for (size_t axis = 0; seed % 3 > 0 && axis < c.geometry.boundary.size(); ++axis) {
     int64_t &stride = c.geometry.strides[axis], &boundary = c.geometry.boundary[axis];

@@ -1,5 +1,5 @@
-// A random call. Its values are small multiples of a half, so every sum is exact in float32, but for cubic
-// samples and Winograd's algorithm.
+// A random call. Its values are small multiples of a half, so every sum is exact in float32, but for filters of over
+// two pixels and Winograd's algorithm.
 #pragma once
 
 #include <random>
@@ -8,6 +8,8 @@
 #include "common/geometry.h"
 
 namespace jax_deform::test {
+
+const Dims kLinear{-2, 2, 2, 0};  // over a denominator of 2
 
 struct Case {
   GeometryAttributes geometry;
@@ -18,7 +20,7 @@ struct Case {
   bool plain = false;  // whether the kernels are given no offset
 };
 
-// Few calls of kAny suit the fast passes, so the other kinds aim at them.
+// Few calls of kAny suit the bands or Winograd's algorithm, so the other kinds aim at them.
 enum class Kind { kAny, kNarrow, kPredictor };
 
 class CaseMaker {
@@ -30,25 +32,28 @@ class CaseMaker {
     Case c;
     const bool any = kind_ == Kind::kAny, narrow = kind_ == Kind::kNarrow, predictor = kind_ == Kind::kPredictor;
     const int rank = Pick({any ? 1 : 2, 2, 2, 3}), levels = predictor ? 1 : Pick({1, 1, 1, 2});
-    const bool convolve = predictor || Pick({true, false}), cubic = any && !convolve && Pick({true, false, false});
+    const bool convolve = predictor || Pick({true, false}), linear = !any || Pick({true, convolve, false});
+    const int support = linear ? 2 : Pick({1, 2, 3, 4, 5, 6});
     const bool few = Pick({true, false, false}), heavy = large && !few;
     GeometryAttributes& g = c.geometry;
     int64_t taps = 1, pixels = 0;
     for (int axis = 0; axis < rank; ++axis) {
       g.output_shape.push_back(large ? Dims{300, 18, 7}[rank - 1] + Pick({0, 1}) : Pick({1, 1, 2, 3, 5}));
       if (large && few && axis == 0) g.output_shape[0] *= 8;
-      g.kernel_shape.push_back((cubic && large ? 1 : Pick({1, 2, rank == 3 ? 2 : 3})) * (axis == 0 ? levels : 1));
+      g.kernel_shape.push_back((support > 2 && (large || rank == 3) ? 1 : Pick({1, 2, rank == 3 ? 2 : 3})) *
+                               (axis == 0 ? levels : 1));
       g.strides.push_back(Pick({0, 1, 1, 2})), g.dilation.push_back(Pick({0, 1, 1, 2}));
       g.pad_low.push_back(Pick({-1, 0, 1, 2})), g.boundary.push_back(Pick({0, 0, 0, 1, 2, 3, 4}));
-      g.derivatives.push_back(cubic ? Pick({0, 0, 0, 1, 2, 3}) : Pick({0, 0, 0, 0, 1}));
-      if (!any) g.derivatives[axis] = 0, g.boundary[axis] = narrow ? g.boundary[axis] % 2 : 0;
+      g.filters = Join(g.filters, linear ? kLinear : RandomFilter(support));
+      if (predictor) g.boundary[axis] = 0;
       if (predictor) g.strides[axis] = 1;
       if (predictor && axis < rank - 2) g.output_shape[axis] = Pick({1, 2});
       if (predictor && axis >= rank - 2)
         g.output_shape[axis] = Pick({11, 12, 13}), g.kernel_shape[axis] = 3, g.dilation[axis] = 1;
       taps *= g.kernel_shape.back();
     }
-    g.cubic = {cubic};
+    g.filter_denominator = {2};
+    g.never_negative = Dims(rank);
     g.level_taps = {levels == 1 ? taps : Pick<int64_t>({1, taps / 2, taps - 1})};
     if (levels == 2) g.level_taps.push_back(taps - g.level_taps[0]);
     for (int level = 0; level < levels; ++level) {
@@ -65,7 +70,7 @@ class CaseMaker {
     int64_t groups = Divisor(channels), feature_groups = Pick({true, false}) ? 1 : Divisor(channels);
     int64_t outputs = feature_groups > 4 || large ? Pick({1, 2, 3, 9}) : Pick({1, 4, 7, 16, 25, 64, 70, 270});
     if (narrow) {
-      const int64_t width = few ? channels : Pick({8, 8, 16, large ? 8 : 32, large ? 8 : 64});
+      const int64_t width = few ? channels : Pick({6, 8, 12, 16, large ? 8 : 32, large ? 8 : 64});
       groups = Pick({1, 2, convolve ? 8 : 3, convolve ? 8 : 1}), channels = groups * width, feature_groups = 1;
       outputs = std::min<int64_t>(outputs, 25);
     }
@@ -108,6 +113,13 @@ class CaseMaker {
   template <class T>
   T Pick(std::initializer_list<T> choices) {
     return choices.begin()[random_() % choices.size()];
+  }
+
+  // The kernels must take any polynomials, so these belong to no real filter.
+  Dims RandomFilter(int support) {
+    Dims polynomials(support * support);
+    for (int64_t& coefficient : polynomials) coefficient = Pick({-2, 0, 0, 0, 2});
+    return polynomials;
   }
 
   Dtype AnyDtype() {

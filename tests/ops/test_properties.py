@@ -85,7 +85,9 @@ def geometries(draw):
     if name in op.WITH_ANY_RANK:
         arguments["boundary"] = draw(per_axis(rank, one_of("zeros", *op.BOUNDARIES)))
     if name in ("warp", "splat"):
-        arguments["method"] = draw(one_of("linear", "linear", "nearest", "cubic"))
+        arguments["method"] = draw(
+            one_of("linear", "linear", "nearest", "cubic", "catmull_rom", "bspline2", "bspline5")
+        )
     if name in (*op.WITH_QUERIES, "warp", "splat"):
         arguments["size"] = window["size"]
     elif name == "equi":

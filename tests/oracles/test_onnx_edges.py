@@ -188,3 +188,12 @@ def test_double_precision(name):
 def test_an_empty_result_is_refused(function, shapes):
     with pytest.raises(ValueError, match="empty result"):
         export(function, [normal(*shape) for shape in shapes])
+
+
+@pytest.mark.parametrize("method", ["nearest", "catmull_rom", "bspline2", "bspline3", "bspline4"])
+def test_whole_and_half_positions(method):
+    x, flow = (
+        normal(12, 2),
+        np.float32([0, 1, -2, 0.5, 0.5, -0.5, -0.5, 1.5, -1.5, 2**-25 - 0.5, 2**-25 - 0.5, 3])[:, None],
+    )
+    Exported(partial(jd.warp, method=method, boundary="wrap"), [x, flow]).check([x, flow])

@@ -191,7 +191,7 @@ def sample(draw):
 
 def image_and_options(draw, rank):
     x = draw.converted(draw.array(*draw.sizes(rank), draw.number(1, 2)), draw.dtype)
-    method = draw.one_of("linear", "cubic", "nearest", "nearest")
+    method = draw.one_of("linear", "cubic", "nearest", "nearest", "catmull_rom", "bspline2", "bspline3")
     options = {"method": method, "boundary": draw.boundary(rank), "fill_value": draw.fill(x.dtype)}
     return x, options, 0 if method == "nearest" else 1e-3
 

@@ -14,16 +14,27 @@ from support import loops
 from support.windows import per_axis, tap_grid, window_centres
 
 
-def _neighbours(t, cubic):
+def _b_spline(degree, distance):
+    """The centred B-spline and its slope, as sums of truncated powers."""
+    gaps = [np.maximum((degree + 1) / 2 - np.abs(distance) - k, 0) for k in range(degree + 1)]
+    terms = [(-1) ** k * math.comb(degree + 1, k) * gap ** (degree - 1) for k, gap in enumerate(gaps)]
+    value = sum(term * gap for term, gap in zip(terms, gaps, strict=True)) / math.factorial(degree)
+    return value, -np.sign(distance) * sum(terms) / math.factorial(degree - 1)
+
+
+def _neighbours(t, method):
     """The step to each, its weight at fraction t, and that weight's slope."""
-    if not cubic:
+    if method.startswith("bspline"):
+        degree = int(method[-1])
+        return [(step, *_b_spline(degree, t - step)) for step in range(-(degree // 2), degree // 2 + 2)]
+    if method not in loops.KEYS:
         return [(0, 1 - t, -1.0), (1, t, 1.0)]
-    u = 1 - t
+    a, u = loops.KEYS[method], 1 - t
     return [
-        (-1, -0.75 * t * u * u, 0.75 * u * (2 * t - u)),
-        (0, u * (1 + t - 1.25 * t * t), t * (3.75 * t - 4.5)),
-        (1, t * (1 + u - 1.25 * u * u), u * (4.5 - 3.75 * u)),
-        (2, -0.75 * u * t * t, 0.75 * t * (t - 2 * u)),
+        (-1, a * t * u * u, a * u * (u - 2 * t)),
+        (0, u * (1 + t - (a + 2) * t * t), t * (3 * (a + 2) * t - 2 * (a + 3))),
+        (1, t * (1 + u - (a + 2) * u * u), u * (2 * (a + 3) - 3 * (a + 2) * u)),
+        (2, a * u * t * t, a * t * (2 * u - t)),
     ]
 
 
@@ -33,7 +44,7 @@ def _period(size, rule):
     return {"wrap": forth, "reflect": np.r_[forth, forth[-2:0:-1]], "symmetric": np.r_[forth, forth[::-1]]}.get(rule)
 
 
-def _interpolate(x, base, offset, boundary, cubic=False):
+def _interpolate(x, base, offset, boundary, method="linear"):
     """x (*in, G·D) at base + offset, (..., G, P, n) -> (..., G, P, D). Its pullback serves x and offset."""
     shape, groups = x.shape[:-1], offset.shape[-3]
     base, offset = np.broadcast_arrays(base, offset)
@@ -46,7 +57,7 @@ def _interpolate(x, base, offset, boundary, cubic=False):
         fraction = offset[..., axis] - whole
         whole = whole.clip(-1e15, 1e15) if period is None else np.fmod(whole, len(period))
         stride, sides = math.prod(shape[axis + 1 :]) * groups, []
-        for step, weight, slope in _neighbours(fraction, cubic):
+        for step, weight, slope in _neighbours(fraction, method):
             index = base[..., axis] + whole.astype(np.int64) + step
             near = index.clip(0, size - 1) if period is None else period[index % len(period)]
             present = finite & (near == index) if rule == "zeros" else finite
@@ -134,9 +145,7 @@ def _read_once(x, base, offset, name, method="linear", boundary="zeros", fill_va
     """A finite fill is the same as a fill of 0 on an image that is lower by that much."""
     if method == "nearest":
         offset = np.where(np.abs(offset) < 2**40, np.rint(base + offset) - base, offset)
-    y, pull = _interpolate(
-        x - fill_value, base[..., None, None, :], offset[..., None, None, :], boundary, method == "cubic"
-    )
+    y, pull = _interpolate(x - fill_value, base[..., None, None, :], offset[..., None, None, :], boundary, method)
 
     def pullback(ct):
         dx, doffset = pull(ct[..., None, None, :])

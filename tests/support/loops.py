@@ -7,6 +7,8 @@ import numpy as np
 
 from support.windows import per_axis, tap_grid, window_centres
 
+KEYS = {"cubic": -0.75, "catmull_rom": -0.5}  # The parameter of Keys' kernel.
+
 
 def _padded_index(index, size, rule):
     """Which pixel `numpy.pad` puts at an index. With "zeros", one outside is left outside."""
@@ -15,19 +17,19 @@ def _padded_index(index, size, rule):
     return np.pad(np.arange(size), abs(index), rule)[index + abs(index)]
 
 
-def _keys(distance, a=-0.75):
+def _keys(distance, a):
     if distance <= 1:
         return (a + 2) * distance**3 - (a + 3) * distance**2 + 1
     return a * (distance**3 - 5 * distance**2 + 8 * distance - 4)
 
 
-def _corners(shape, position, boundary, cubic=False):
+def _corners(shape, position, boundary, method="linear"):
     """The pixels that a position reads, and their weights."""
-    for steps in itertools.product((-1, 0, 1, 2) if cubic else (0, 1), repeat=len(shape)):
+    for steps in itertools.product((-1, 0, 1, 2) if method in KEYS else (0, 1), repeat=len(shape)):
         pixel, weight = [], 1.0
         for size, p, step, rule in zip(shape, position, steps, per_axis(boundary, len(shape)), strict=True):
             index = math.floor(p) + step
-            weight *= _keys(abs(p - index)) if cubic else 1 - abs(p - index)
+            weight *= _keys(abs(p - index), KEYS[method]) if method in KEYS else 1 - abs(p - index)
             pixel.append(_padded_index(index, size, rule))
         if all(0 <= index < size for index, size in zip(pixel, shape, strict=True)):
             yield tuple(pixel), weight
@@ -35,7 +37,7 @@ def _corners(shape, position, boundary, cubic=False):
 
 def _read(plane, position, boundary, method="linear"):
     position = [round(float(p)) for p in position] if method == "nearest" else position
-    return sum(weight * plane[pixel] for pixel, weight in _corners(plane.shape, position, boundary, method == "cubic"))
+    return sum(weight * plane[pixel] for pixel, weight in _corners(plane.shape, position, boundary, method))
 
 
 def _connections(taps, offset, mask, kernel, feature_groups):
@@ -103,7 +105,7 @@ def splat(x, flow, method="linear", boundary="zeros"):
     y, targets = np.zeros(x.shape), np.moveaxis(np.indices(x.shape[:-1]), 0, -1) + flow
     for q in np.ndindex(x.shape[:-1]):
         target = np.rint(targets[q]) if method == "nearest" else targets[q]
-        for pixel, share in _corners(x.shape[:-1], target, boundary, method == "cubic"):
+        for pixel, share in _corners(x.shape[:-1], target, boundary, method):
             y[pixel] += share * x[q]
     return y
 

@@ -1,6 +1,7 @@
-// For depthwise layers and others whose groups have too few outputs to fill a vector. Vectors run across all the
-// input channels instead, taking output r of every group at once, and sums each group's channels at the end.
-// Padding the groups with zero weights would fill the lanes too, but would spread a NaN to other groups.
+// The product for depthwise layers, and for others whose feature groups have too few outputs to fill a vector. Its
+// vectors run across all the input channels instead. It takes output r of every group at once, and sums each group's
+// channels at the end. Padding the groups with zero weights would fill the vectors too, but would spread a NaN to other
+// groups.
 #include <algorithm>
 #include <cmath>
 
@@ -10,7 +11,7 @@
 namespace jax_deform::cpu {
 namespace {
 
-constexpr int kTaskChannels = 64;   // of one task of the kernel gradient
+constexpr int kTaskChannels = 64;   // the channels in one task of the kernel's gradient
 constexpr int kGradientDepth = 32;  // pixels whose columns stay in the L1 cache while their lines are used up
 constexpr int kForwardRows = 6;     // pixels whose terms stay in the L1 cache until they are summed
 
@@ -38,11 +39,11 @@ class ChannelProduct final : public Product<T> {
 
   int pack_tasks() const override { return taps_; }
 
-  // [output of its group][tap][channel]
+  // Packs the kernel as [output of its group][tap][channel].
   void PackKernel(int tap, bool, Dtype dtype, const void* kernel, T* packed, T* scratch) const override {
     for (int input = 0; input < inputs_; ++input) {
       const int64_t element = KernelElement(tap, input, 0);
-      routines_.sampling.read(dtype, static_cast<const char*>(kernel) + element * SizeOf(dtype), features_, scratch);
+      routines_.conversions.read(dtype, static_cast<const char*>(kernel) + element * SizeOf(dtype), features_, scratch);
       for (int r = 0; r < outputs_; ++r) {
         T* to = packed + (Index{r} * taps_ + tap) * channels_ + input;
         for (int group = 0; group < groups_; ++group) to[group * inputs_] = scratch[group * outputs_ + r];
@@ -62,7 +63,7 @@ class ChannelProduct final : public Product<T> {
     }
   }
 
-  // [row][output of its group][channel]: each group's cotangent, repeated for all its channels.
+  // Packs the cotangent as [row][output of its group][channel], which repeats each group's value for all its channels.
   void PackCotangent(const Cotangent& dy, int first_row, int rows) const override {
     for (int row = first_row; row < first_row + rows; ++row) {
       const T* from = dy.plain[row];
@@ -148,7 +149,7 @@ class ChannelProduct final : public Product<T> {
 // The constants are fitted to timings. Summing the groups and repeating the cotangent gain little from wider vectors.
 double ChannelProductCost(const Sizes& sizes, int lanes, bool backward) {
   const int outputs = sizes.features / sizes.feature_groups;
-  if (outputs > kShortSum) return INFINITY;  // ColumnGradient sums them in one chain.
+  if (outputs > kShortSum) return INFINITY;  // ColumnGradient would sum too many terms in float32.
   const double vectors = 1.0 * sizes.taps * (sizes.channels / lanes + __builtin_popcount(sizes.channels % lanes));
   const double products = (backward ? 3 : 0.8) * vectors;
   const double shuffles = backward ? 30 + 3.5 * sizes.channels : 20 + 2.0 * (sizes.channels + sizes.feature_groups);

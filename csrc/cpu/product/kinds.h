@@ -11,7 +11,7 @@ template <class T>
 std::unique_ptr<Product<T>> MakeChannelProduct(const Sizes& sizes, const Routines<T>& routines);
 std::unique_ptr<Product<float>> MakePairedProduct(const Sizes& sizes, const Routines<float>& routines, bool backward);
 
-// The paired product is built on this one, whose `sizes` count pairs along the reduction.
+// The paired product is built on this matrix product, whose `sizes` count pairs of elements along the summed axis.
 std::unique_ptr<Product<float>> MakeMatrixProductOfPairs(const Sizes& sizes, const Routines<float>& routines);
 
 // Whether bfloat16 products can take the place of a matrix product, and are quicker.

@@ -1,5 +1,5 @@
-// Products of bfloat16 factors, summed in float32. Two neighbours along a reduction share one float32's place, so each
-// product is a matrix product whose reduction is half as long.
+// Products of bfloat16 factors, summed in float32. Two neighbours along the summed axis, called a pair, take the place
+// of one float32. So each product is an ordinary matrix product whose summed axis is half as long.
 #include "cpu/product/kinds.h"
 #include "cpu/runtime/arena.h"
 
@@ -33,7 +33,8 @@ class PairedProduct final : public Product<float> {
 
   int pack_tasks() const override { return with_kernel_->pack_tasks(); }
 
-  // A kernel's outputs already lie in pairs.
+  // The backward pass sums over the outputs, which already lie in pairs in a bfloat16 kernel. So it copies them as
+  // floats.
   void PackKernel(int task, bool backward, Dtype dtype, const void* kernel, float* packed,
                   float* scratch) const override {
     with_kernel_->PackKernel(task, backward, backward ? Dtype::kFloat32 : dtype, kernel, packed, scratch);
@@ -56,7 +57,7 @@ class PairedProduct final : public Product<float> {
     with_kernel_->ColumnGradient(kernel, {OutputPairs(dy), nullptr, dy.capacity}, first_row, rows, dcolumns);
   }
 
-  // Each pair of rows takes the place of its first.
+  // Joins each two rows into one row of pairs, which is stored over the first of the two.
   void PackColumns(Rows<float> columns, int rows) const override {
     pairs_.pair_rows(Dtype::kFloat32, columns.data, columns.stride, rows, column_size_,
                      {columns.data, 2 * columns.stride});

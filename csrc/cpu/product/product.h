@@ -1,4 +1,6 @@
-// The kernel's part in a convolution: the product of the columns with it, and that product's two gradients.
+// A convolution's three matrix products: the columns times the kernel, and the gradients of that in each factor. y is
+// the result, and its cotangent is the gradient that arrives for y. To pack a factor is to copy it into the order in
+// which the inner loops read it.
 #pragma once
 
 #include <algorithm>
@@ -27,7 +29,8 @@ class Product {
   virtual bool takes_bfloat16() const { return false; }
   virtual void Narrow(Rows<const T> /*columns*/, int /*rows*/, Rows<T> /*narrowed*/) const {}
 
-  // In elements: of the packed kernel, for either direction; of one row of the packed cotangent; of scratch.
+  // These are numbers of elements: of the kernel when it is packed for either direction, of one row of the packed
+  // cotangent, and of one thread's scratch.
   virtual int64_t packed_kernel_size() const = 0;
   virtual int64_t packed_cotangent_size() const = 0;
   virtual int64_t scratch_size() const = 0;
@@ -52,18 +55,19 @@ class Product {
   // Readies columns for KernelGradient, in place. It must start at an even row.
   virtual void PackColumns(Rows<T>, int /*rows*/) const {}
 
-  // Adds the gradient from a slab's first `rows` rows, in tasks that each own a part of `dkernel`.
-  // Divide makes the tasks small enough for so many threads, which changes no bit.
+  // KernelGradient adds the gradient from the first `rows` rows, in tasks that each own a part of `dkernel`. Divide
+  // makes the tasks small enough for so many threads, and changes no bit of the result. Each element of `dkernel` gets
+  // one partial sum from every rows_per_term() rows.
   virtual void Divide(int /*threads*/) {}
-  // Each element of `dkernel` takes one term from every so many rows.
   virtual int rows_per_term() const { return kRowsPerTerm; }
   virtual int gradient_tasks() const = 0;
   virtual void KernelGradient(int task, const Cotangent& dy, Rows<const T> columns, int rows, T* dkernel,
                               T* scratch) const = 0;
 };
 
-// The quickest kind of product, or null for `gather`. The choice ignores the batch, so that the bits do.
-// With `channels`, it is that same kind of product for only so many input channels of a single feature group.
+// Returns the quickest kind of product, or null for `gather`. The choice ignores the batch size, so that an image gives
+// identical results alone and in a batch. With `channels`, the product is of the same kind, but takes only so many of
+// the input channels of a single feature group.
 template <class T>
 std::unique_ptr<Product<T>> MakeProduct(const Sizes& sizes, const Routines<T>& routines, bool backward = false,
                                         int channels = 0);

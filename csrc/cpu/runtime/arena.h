@@ -1,4 +1,5 @@
-// Cuts the workspace into arrays. Without a workspace it only counts, so one piece of code gives size and layout.
+// Cuts the workspace into arrays. An arena without a workspace only counts the bytes. So one piece of code both sizes
+// the workspace and lays it out.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +29,8 @@ class Arena {
 
   int64_t used() const { return used_; }
 
-  // Aligned to a cache line, and null if `count` is 0. A gap follows the array, where AddressSanitizer sees an overrun.
+  // The array is aligned to a cache line, and is null if `count` is 0. A gap follows it, in which AddressSanitizer sees
+  // an overrun.
   template <class T>
   T* Take(int64_t count) {
     if (count == 0) return nullptr;
@@ -46,7 +48,7 @@ class Arena {
   int64_t capacity_ = INT64_MAX, used_ = 0;
 };
 
-// A row length of an odd number of cache lines, so that the rows of a block do not compete for the same cache sets.
+// Pads a row to an odd number of cache lines, so that consecutive rows do not compete for the same sets of the cache.
 template <class T>
 constexpr int64_t PaddedRow(int64_t count) {
   constexpr int64_t line = kCacheLine / sizeof(T);

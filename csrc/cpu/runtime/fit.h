@@ -1,7 +1,7 @@
-// Fits a pass's threads to its workspace. The workspace is sized while a program is compiled, and the thread pool is
-// known only when the program runs, perhaps on another machine.
+// Fits an algorithm's threads to its workspace. The workspace is sized while a program is compiled, but the thread pool
+// is known only when the program runs, perhaps on another machine.
 //
-// Both functions take `lay_out(threads, arena)`, which takes from the arena all that so many threads need.
+// These functions take `lay_out(threads, arena)`, which takes from the arena all the memory that so many threads need.
 #pragma once
 
 #include <algorithm>
@@ -27,10 +27,10 @@ int ThreadsThatFit(int most, int64_t bytes, const LayOut& lay_out) {
   return fitting;
 }
 
-// The workspace to ask for on a machine with `cores` cores, for a call that repays `useful` threads.
+// The bytes to ask for on a machine with `cores` cores, for a call that has enough work for `useful` threads.
 template <class LayOut>
 int64_t WorkspaceFor(int useful, int cores, const LayOut& lay_out) {
-  // A small workspace is not worth saving, so it also serves a pool that is larger than expected.
+  // Up to kSmallBytes, memory is not worth saving, so a workspace also has room for more threads than there are cores.
   constexpr int64_t kSmallBytes = 8 << 20, kBytesForTwoCores = 48 << 20, kBytesPerFurtherCore = 4'000'000;
   const auto within = [&](int most, int64_t bytes) {
     return BytesFor(std::max(ThreadsThatFit(most, bytes, lay_out), 1), lay_out);

@@ -1,4 +1,5 @@
-// Keeps sums of very many terms right. A float32 total that takes them one by one drifts, and stalls after 2^24.
+// Keeps sums of very many terms accurate. A float32 total that takes its terms one by one drifts, and stops growing
+// after 2^24 equal terms.
 #pragma once
 
 #include <type_traits>
@@ -11,7 +12,8 @@ namespace jax_deform::cpu {
 
 // A float32 sum of this many terms is within 4e-6 of the truth even if they are all equal, which is the worst case.
 constexpr int kShortSum = 256;
-// Bounds the memory. With more sums than this, any call that ends within minutes gives each sum few terms.
+// This bounds the memory of the totals. An array with more sums is not given totals: long sums in all of them would
+// take billions of terms.
 constexpr int64_t kMostTotals = 1 << 20;
 
 // Sums `count` rows in double, and calls keep(first column, sums, columns) for each run of the `width` columns.
@@ -29,12 +31,14 @@ void SumRows(Rows<const T> rows, int count, int width, const Keep& keep) {
   }
 }
 
-// Keeps a total in double beside each of an array of float32 sums, if a sum has more than kShortSum terms. A term goes
-// either straight to its total, by Add, or to the array. To bank the array is to add it to the totals and zero it.
+// Keeps a total in double beside each float32 sum of an array, if the sums have more than kShortSum terms. A term goes
+// either straight to its total, through Add, or to the array. Flushing adds the array to the totals, and zeroes the
+// array.
 template <class T>
 class LongSum {
  public:
-  // Past kMostTotals sums there are no totals. Their room is still taken, so that a larger batch never needs less.
+  // With more than kMostTotals sums there are no totals. Their room is still taken, so that a workspace for a large
+  // batch also serves a small one.
   LongSum(int64_t size, int64_t terms, Arena& arena)
       : totals_(arena.Take<double>(std::is_same_v<T, float> && terms > kShortSum ? std::min(size, kMostTotals) : 0)),
         size_(totals_ && size <= kMostTotals ? size : 0) {}
@@ -55,8 +59,9 @@ class LongSum {
     }
   }
 
-  // Notes that `count` sums from `first` have taken `share` of the terms they can hold, and banks them when full.
-  void Bank(double share, int64_t first, int64_t count, Team& team) {
+  // Notes that the `count` sums from `first` on have taken `share` of the terms that they can hold. Flushes them once
+  // the shares add up to 1.
+  void Flush(double share, int64_t first, int64_t count, Team& team) {
     if (!*this || (filled_ += share) < 1) return;
     filled_ = 0;
     ForEachChunk(team, count, sizeof(double), [&](int64_t begin, int64_t end) {

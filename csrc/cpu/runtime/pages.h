@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <initializer_list>
+#include <vector>
 
 #include "common/batch.h"
 #include "cpu/runtime/team.h"
@@ -27,16 +27,16 @@ struct Memory {
   int64_t pages() const { return std::max<int64_t>(static_cast<char*>(data) + bytes - first_page(), 0) / kHugePage; }
 };
 
-// A small page costs ten times as much to fault in as its share of a huge one.
+// Asks for huge pages, because memory takes ten times as long to fault in by small pages.
 inline void PreferHugePages([[maybe_unused]] Memory memory) {
 #ifdef MADV_HUGEPAGE
   if (memory.pages() > 0) madvise(memory.first_page(), memory.pages() * kHugePage, MADV_HUGEPAGE);  // It may refuse.
 #endif
 }
 
-// Faults the pages in side by side, and changes no value. Otherwise a pass's first tasks would meet many fresh pages
-// each, and keep all the other threads waiting.
-inline void FaultIn(Team& team, std::initializer_list<Memory> buffers) {
+// Makes all the threads fault the buffers' pages in together, and changes no value. Otherwise an algorithm's first
+// tasks would each meet many fresh pages, and keep the other threads waiting.
+inline void FaultIn(Team& team, const std::vector<Memory>& buffers) {
   // A buffer's two ends, outside its huge pages, have so many small pages that each end takes several tasks.
   constexpr int64_t kEndTasks = 8, kSmallPage = 4096;
   const auto tasks_of = [](const Memory& memory) {
@@ -44,8 +44,8 @@ inline void FaultIn(Team& team, std::initializer_list<Memory> buffers) {
   };
   int64_t tasks = 0;
   for (const Memory& memory : buffers) tasks += tasks_of(memory);
-  team.Run(team.size() > 2 ? tasks : 0, [&](int64_t task, int) {
-    const Memory* memory = buffers.begin();
+  team.Run(tasks, [&](int64_t task, int) {
+    const Memory* memory = buffers.data();
     for (; task >= tasks_of(*memory); ++memory) task -= tasks_of(*memory);
     char* const data = static_cast<char*>(memory->data);
     const auto touch = [&](int64_t byte) {

@@ -11,7 +11,7 @@ struct Range {
   int first, count;
 };
 
-// One row for each pixel.
+// A matrix whose rows are `stride` elements apart. A row is usually one pixel.
 template <class T>
 struct Rows {
   T* data;

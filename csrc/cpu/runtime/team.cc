@@ -50,7 +50,8 @@ class Signal {
 
 }  // namespace
 
-// Tickets number the tasks of all rounds in one sequence, so a slow helper cannot take a task of a finished round.
+// A ticket is the number of a task, counted through all the rounds. So a slow helper cannot take a task of a round that
+// has ended.
 struct Team::State {
   std::atomic<int64_t> issued{0}, taken{0}, finished{0};
   std::atomic<bool> closed{false};
@@ -75,7 +76,8 @@ struct Team::State {
   void Help(int worker) {
     // A pool whose queue is full runs work at once, on the caller, which must not wait here.
     if (std::this_thread::get_id() == caller) return;
-    // Results must not depend on which thread flushes subnormals.
+    // A helper takes on the caller's floating-point mode, because results must not depend on whether a thread treats
+    // subnormal numbers as zero.
     std::fenv_t own;
     std::fegetenv(&own);
     std::fesetenv(&environment);
@@ -90,10 +92,11 @@ Team::Team(const ThreadPool& pool, int size) : pool_(pool), size_(size), state_(
   std::fegetenv(&state_->environment);
 }
 
-// Delegating makes the destructor release the first helpers if scheduling a later one throws.
-Team::Team(const ThreadPool& pool, int size, const char* pass) : Team(pool, size) {
+// This constructor delegates to the other so that, if scheduling a helper throws, the destructor runs and releases the
+// earlier helpers.
+Team::Team(const ThreadPool& pool, int size, const char* algorithm) : Team(pool, size) {
   if (pool.observer) {
-    record_ = {pass, size, -Now(), {}};
+    record_ = {algorithm, size, -Now(), {}};
     return;
   }
   for (int worker = 1; worker < size; ++worker) pool.schedule([state = state_, worker] { state->Help(worker); });

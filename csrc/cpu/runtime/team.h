@@ -10,7 +10,7 @@ namespace jax_deform::cpu {
 
 // What one team did. A round is a set of independent tasks, and starts when the round before has ended.
 struct TeamRecord {
-  const char* pass;
+  const char* algorithm;
   int threads;
   double seconds;                           // from the team's start to its end, rounds included
   std::vector<std::vector<double>> rounds;  // the seconds of each task
@@ -23,12 +23,12 @@ struct ThreadPool {
   std::function<void(TeamRecord)> observer = nullptr;
 };
 
-// The handler itself runs on the pool, so waiting for a helper to start could deadlock. Instead the caller takes tasks
-// too, and waits only for tasks that a helper has begun. Helpers stay between rounds, which may be microseconds apart.
-// A thread that stays idle sleeps.
+// A team is the calling thread and its helpers. The handler itself runs on the pool, so waiting for a helper to start
+// could deadlock. Instead the caller takes tasks too, and waits only for the tasks that a helper has begun. Helpers
+// stay with the team between rounds, which may be microseconds apart. A thread that stays idle sleeps.
 class Team {
  public:
-  Team(const ThreadPool& pool, int size, const char* pass);
+  Team(const ThreadPool& pool, int size, const char* algorithm);
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
   ~Team();
@@ -42,8 +42,8 @@ class Team {
     RunRound(count, std::cref(body));
   }
 
-  // The same for tasks whose neighbours read the same memory. Each thread goes through a run of tasks of its own, and
-  // then helps with the others' runs.
+  // Like Run, for tasks whose neighbours read the same memory. Each thread goes through its own range of consecutive
+  // tasks, and then helps with the other threads' ranges.
   template <class Body>
   void RunNeighbours(int64_t count, const Body& body) {
     RunInRuns(count, std::cref(body));

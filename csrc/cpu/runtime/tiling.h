@@ -1,5 +1,5 @@
-// How passes share output pixels among threads, in tiles: runs of consecutive pixels. No result depends on these
-// choices.
+// How algorithms share output pixels among threads. A tile is the consecutive output pixels that one task takes, and
+// its rows are those pixels. No result depends on these choices.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,8 @@
 
 namespace jax_deform::cpu {
 
-// A tile's rows share each load of the kernel from beyond the L1 cache. Both numbers are multiples of a block's height.
+// The more rows a tile has, the more of them share each load of the kernel into the L1 cache. Both limits are multiples
+// of the 6 rows that a matrix product keeps in registers.
 constexpr int kMaxTileRows = 96, kMinTileRows = 6;
 constexpr int kMaxThreads = 64;
 
@@ -23,14 +24,14 @@ inline int MostTileRows(const Sizes& sizes) {
   return sizes.has_kernel() ? kMaxTileRows : std::max(kMaxTileRows, kPointsPerTask / sizes.samples_per_pixel());
 }
 
-// The most threads that `work` multiply-adds repay. The caller wakes threads one by one, each for about the cost of
-// kWakeCost multiply-adds, so n threads take n * kWakeCost + work / n. A small call also keeps a small workspace.
+// The most threads that `work` multiply-adds repay. The caller wakes the threads one by one, each at the cost of about
+// kWakeCost multiply-adds, so n threads take n * kWakeCost + work / n. This also gives a small call a small workspace.
 inline int ThreadsRepaidBy(double work) {
   constexpr double kWakeCost = 1 << 18;
   return static_cast<int>(std::clamp<double>(std::sqrt(work / kWakeCost), 1, kMaxThreads));
 }
 
-// The same for a pass that takes one kernel's images at a time.
+// The most threads that a call repays, if they work on one kernel's images at a time.
 inline int UsefulThreads(const Problem& p) {
   constexpr double kSampleCost = 256, kChannelCost = 8;
   const Sizes& sizes = p.sizes;
@@ -39,8 +40,8 @@ inline int UsefulThreads(const Problem& p) {
   return static_cast<int>(std::min<int64_t>(ThreadsRepaidBy(per_pixel * p.run_pixels()), p.run_pixels()));
 }
 
-// Rows of a tile, at most `most`, so that each thread gets an equal number of tiles. A tile is whole blocks of the
-// products, or else an even number of rows if whole blocks would leave many threads idle.
+// The rows of a tile, at most `most`, such that each thread gets an equal number of tiles. The number is a multiple of
+// kMinTileRows, or only even if that multiple would leave many threads idle.
 inline int TileRows(int64_t pixels, int most, int threads) {
   const int64_t tiles = RoundUp<int64_t>(CeilDiv<int64_t>(pixels, most), threads), rows = CeilDiv(pixels, tiles);
   const int64_t multiple = threads > 2 && rows < 4 * kMinTileRows ? 2 : kMinTileRows;
@@ -54,7 +55,8 @@ void ForEachChunk(Team& team, int64_t count, int64_t item_bytes, const Body& bod
   team.Run(CeilDiv(count, chunk), [&](int64_t task, int) { body(task * chunk, std::min(count, (task + 1) * chunk)); });
 }
 
-// The hardware's prefetchers lose track of a stream that is read or written in short bursts between other work.
+// Prefetches a range of bytes. The hardware's own prefetchers lose track of a stream that is read or written in short
+// bursts between other work.
 template <bool kWrite>
 void FetchAhead(const void* first, int64_t bytes) {
   for (int64_t i = 0; i < bytes; i += kCacheLine)
@@ -62,7 +64,7 @@ void FetchAhead(const void* first, int64_t bytes) {
   asm volatile("");  // GCC deletes every call of a function that does nothing but prefetch.
 }
 
-// The same for rows of `width` elements of an array, from element `start`. They may lie past its end.
+// Prefetches rows of `width` elements of an array, from element `start` on. The rows may lie past the array's end.
 template <bool kWrite>
 void FetchRowsAhead(const void* array, Dtype dtype, int64_t start, int rows, int64_t width, int64_t stride) {
   if (width == stride) width *= rows, rows = 1;

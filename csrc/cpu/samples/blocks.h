@@ -1,4 +1,5 @@
-// Walks over output pixels: by images, and within an image by blocks, whose samples are located together.
+// Walks over output pixels, image by image and within an image block by block. A block is a few consecutive output
+// pixels whose samples are located together.
 #pragma once
 
 #include <algorithm>
@@ -31,20 +32,22 @@ inline void Unravel(int rank, int index, const int* shape, int* coordinates) {
   if (rank == 3) jax_deform::Unravel<3>(index, shape, coordinates);
 }
 
-// The pattern is a list of windows' positions relative to the first, and serves every block. A block lays the pattern
-// at the output pixel `origin`, and starts `phase` pixels into the pattern.
+// The pattern lists the positions of consecutive output pixels relative to the first of them. It is computed once, and
+// serves every block. For a block, the pattern's first pixel is the output pixel `origin`, and the block starts `phase`
+// pixels into the pattern.
 struct Block : Span {
   int origin[kMaxRank];
   int phase;
 };
 
-// Pixels of a block whose elements in an operand are evenly spaced.
+// Some of a block's pixels, whose elements in an operand are evenly spaced.
 struct Stretch {
   int first, count;  // within the block
   int64_t start, stride;
 };
 
-// A block lies along the last axis. If the last axes are short, a block spans several whole slices of them instead.
+// A block usually lies within one row of the output. If the output's last axes are so short that a slice of them fits
+// in a block, a block spans several slices instead.
 class Blocks {
  public:
   Blocks(const Geometry& geometry, int most_pixels) : g_(geometry), most_pixels_(most_pixels), axis_(g_.rank - 1) {
@@ -60,23 +63,33 @@ class Blocks {
     Unravel(g_.rank, std::min(pixel, last), g_.output_shape, coordinates);
   }
 
+  // Makes `block` each block of the output pixels [begin, end) in turn, and calls body(). A block may take only a few
+  // hundred cycles, so this moves on from one to the next without dividing or copying.
   template <class Body>
-  void ForEach(int64_t begin, int64_t end, const Body& body) const {
+  void ForEach(int64_t begin, int64_t end, Block& block, const Body& body) const {
     ForEachImage(g_.output_pixels, begin, end, [&](const Span& span) {
-      for (int done = 0; done < span.count;) {
-        Block block{{span.image, span.first + done, 0, span.row + done}, {}, (span.first + done) % slice_};
-        Unravel(g_.rank, block.first - block.phase, g_.output_shape, block.origin);
+      block.image = span.image, block.first = span.first, block.row = span.row;
+      block.phase = span.first % slice_;
+      Unravel(g_.rank, block.first - block.phase, g_.output_shape, block.origin);
+      for (int left = span.count; left > 0; left -= block.count) {
         const int rest_of_axis = (g_.output_shape[axis_] - block.origin[axis_]) * slice_ - block.phase;
-        block.count = std::min({most_pixels_, span.count - done, rest_of_axis});
-        body(block);
-        done += block.count;
+        block.count = std::min({most_pixels_, left, rest_of_axis});
+        body();
+        block.first += block.count, block.row += block.count, block.phase += block.count;
+        const int slices = slice_ == 1 ? block.phase : block.phase / slice_;
+        block.phase -= slices * slice_, block.origin[axis_] += slices;
+        for (int axis = axis_; axis > 0 && block.origin[axis] == g_.output_shape[axis]; --axis)
+          block.origin[axis] = 0, ++block.origin[axis - 1];
       }
     });
   }
 
-  // `operand` has `width` elements a pixel. A block is one stretch unless the operand shares only some of its axes.
+  // Calls body(stretch) over a block, for an operand with `width` elements for each pixel. The whole block is one
+  // stretch, unless the operand is broadcast along some of the block's axes and not along others.
   template <class Body>
   void ForEachStretch(const Block& block, const PerPixelOperand& operand, int64_t width, const Body& body) const {
+    if (!operand.shared && operand.term_count <= 1)  // The images are then stored in order, one after another.
+      return body(Stretch{0, block.count, block.image * operand.example_size + block.first * width, width});
     bool varies = false, repeats = false;
     for (int axis = axis_; axis < g_.rank; ++axis) {
       if (g_.output_shape[axis] > 1) (operand.pixel_strides[axis] ? varies : repeats) = true;

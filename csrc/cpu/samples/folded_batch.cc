@@ -10,8 +10,8 @@ bool Varies(const Operand& operand) {
   return operand.term_count > 0 && operand.terms[operand.term_count - 1].divisor == 1;
 }
 
-// The length of the runs of images that use one example, or else consecutive ones. Each is a product of the batch's
-// last axes, so the shortest divides the others.
+// How many consecutive images either all use one example of the operand, or use consecutive examples. This is always a
+// product of the batch's last axes, so the shortest such length of any operand divides the others.
 int64_t RunLength(const Operand& operand, int64_t images) {
   if (operand.term_count == 0) return images;
   const Operand::Term& last = operand.terms[operand.term_count - 1];

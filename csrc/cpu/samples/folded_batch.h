@@ -1,5 +1,5 @@
-// Images that differ only in their samples, as under a `vmap` over positions, become one image with all the samples.
-// The passes' cost for each image would otherwise outweigh that of its few samples.
+// Folds images that differ only in their samples, as under a `vmap` over positions, into one image with all the
+// samples. Otherwise an algorithm's fixed cost for each image would outweigh the cost of that image's few samples.
 #pragma once
 
 #include "cpu/problem.h"

@@ -11,7 +11,8 @@
 
 namespace jax_deform::cpu {
 
-// At each of `count` places, tap k reads pixel start + place * stride + k * step of `size`.
+// One axis of a window. A place is an output pixel. At each of `count` places, tap k reads the pixel `start + place *
+// stride + k * step` of an axis of `size` pixels.
 struct Axis {
   int count = 1, size = 1, taps = 1, start = 0, stride = 1, step = 1;
   Boundary boundary = Boundary::kZeros;
@@ -19,7 +20,7 @@ struct Axis {
   int Position(int place, int tap) const { return start + place * stride + tap * step; }
   bool Inside(int position) const { return position >= 0 && position < size; }
 
-  // May be kOutside.
+  // The pixel that a tap reads, or kOutside if it reads a zero.
   int Pixel(int place, int tap) const {
     const int position = Position(place, tap);
     if (Inside(position)) return position;
@@ -37,7 +38,7 @@ struct Line {
   int row;  // how many places of the range being walked came before
 };
 
-// Always of three axes, of which the first may be idle.
+// A window always has three axes here. In fewer dimensions, the first axes have one place and one tap.
 struct Window {
   Axis axes[kMaxRank];
 
@@ -97,8 +98,8 @@ class WindowReader {
     return taps * (Holds<T>(source) ? sizeof(void*) : 2 * sizeof(void*) + channels * sizeof(T));
   }
 
-  // A row for each place from `begin` on, with a run for each of `taps`. If `as_stored`, half-precision pixels are not
-  // widened.
+  // Lists the pixels under the windows as a matrix, with a row for each place from `begin` on and a run for each of
+  // `taps`. With `as_stored`, half-precision pixels are not widened.
   Runs<T> Read(const Window& window, int64_t begin, int rows, Range taps, Range channels,
                bool as_stored = false) const {
     const Axis &outer = window.axes[0], &middle = window.axes[1], &inner = window.axes[2];
@@ -141,13 +142,14 @@ class WindowReader {
     for (const int64_t stride = axis.stride * pixel_bytes; begin < end; at += stride) entries[begin++] = pixels + at;
   }
 
-  // A tap usually reads what the tap before it read, `shift` places on. Adjacent pixels are widened together.
+  // Widens the listed pixels into scratch. A tap usually reads the pixel that the tap before it reads `shift` places
+  // further on, and that pixel is widened only once. Adjacent pixels are widened in one call.
   void Widen(int rows, int taps, int channels, int shift) const {
     const int64_t bytes = int64_t{channels} * SizeOf(source_.dtype);
     const char* first = nullptr;
     Index done = 0, waiting = 0;
     const auto widen_waiting = [&] {
-      if (waiting > 0) routines_.sampling.read(source_.dtype, first, waiting * channels, widened_ + done * channels);
+      if (waiting > 0) routines_.conversions.read(source_.dtype, first, waiting * channels, widened_ + done * channels);
       done += waiting, waiting = 0;
     };
     for (Index tap = 0; tap < taps; ++tap) {

@@ -12,7 +12,8 @@ enum class Float16 : uint16_t {};
 
 constexpr int32_t kExponentGap = (127 - 15) << 23;  // between the biases of float32 and float16
 
-// Up to 16 bytes, and zeros after them. It copies in powers of two, since any other memcpy goes through the stack.
+// Loads up to 16 bytes, and pads them with zeros. It copies in powers of two, because GCC sends any other memcpy
+// through the stack.
 template <int kBytes>
 JD_INLINE Vector<uint64_t, 2> LoadBytes(const void* from) {
   const auto word = [&](int first, auto type) JD_INLINE_LAMBDA -> uint64_t {
@@ -96,7 +97,7 @@ JD_INLINE void StoreFew(float* to, Vector<float, 4> values) {
   if constexpr (N % 2 == 1) to[N - 1] = values[N - 1];
 }
 
-// Both round to nearest, ties to even.
+// The two forms of Narrow round to the nearest value, with ties to even.
 JD_INLINE BFloat16 Narrow(float value, BFloat16) {
   const auto bits = BitCast<uint32_t>(value);
   return static_cast<BFloat16>(value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
@@ -108,7 +109,7 @@ JD_INLINE Float16 Narrow(float value, Float16) {
 #else
   const uint32_t bits = BitCast<uint32_t>(value), magnitude = bits & 0x7fffffff;
   const uint32_t normal = (magnitude - kExponentGap + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  // Next to 0.5, float32's own spacing is that of float16's subnormals.
+  // Floats just above 0.5 are as far apart as float16's subnormals are, so adding 0.5 does the rounding.
   const uint32_t subnormal = BitCast<uint32_t>(BitCast<float>(magnitude) + 0.5f) - BitCast<uint32_t>(0.5f);
   const uint32_t finite = magnitude < BitCast<uint32_t>(0x1p-14f) ? subnormal : normal < 0x7c00 ? normal : 0x7c00;
   return static_cast<Float16>((bits >> 16 & 0x8000) | (value != value ? 0x7e00 : finite));
@@ -183,22 +184,25 @@ void WriteRows(Rows<const T> from, Index rows, Index width, Dtype dtype, void* t
   });
 }
 
-// A finite value less itself is +0, whose bits are all zero.
+// Scaling turns a value that is too large into inf. Subtracting the scaled value from itself then gives NaN for such a
+// value, and +0, whose bits are all zero, for any other.
 template <class T>
-bool AreFinite(Rows<const T> values, Index rows, Index width) {
+bool AreModerate(Rows<const T> values, Index rows, Index width) {
   constexpr int N = kLanes<T>;
   using Bits = Vector<int, kLanes<float>>;
   if (values.stride == width) width *= rows, rows = 1;
+  constexpr T kScale = sizeof(T) == 4 ? 0x1p78 : 0x1p526;
+  const auto zero_or_nan = [](auto value) JD_INLINE_LAMBDA { return value * kScale - value * kScale; };
   Bits bits{};
-  bool finite = true;
+  bool moderate = true;
   for (Index row = 0; row < rows; ++row) {
     const T* const first = values.data + row * values.stride;
-    const auto add = [&](Index i) JD_INLINE_LAMBDA { bits |= BitCast<Bits>(Load<N>(first + i) - Load<N>(first + i)); };
+    const auto add = [&](Index i) JD_INLINE_LAMBDA { bits |= BitCast<Bits>(zero_or_nan(Load<N>(first + i))); };
     for (Index i = 0; i + N < width; i += N) add(i);
     if (width >= N) add(width - N);
-    for (Index i = 0; width < N && i < width; ++i) finite &= first[i] - first[i] == 0;
+    for (Index i = 0; width < N && i < width; ++i) moderate &= zero_or_nan(first[i]) == 0;
   }
-  return finite && AllZero(bits);
+  return moderate && !Any(bits);
 }
 
 template <class T>

@@ -1,6 +1,7 @@
-// The inner loops are compiled once for each vector set, from the files named *.simd.cc. Everything else is compiled
-// once, and calls the loops through tables of function pointers. The tables are constants, so loading the library runs
-// no instruction that the CPU may lack.
+// The inner loops are compiled once for each vector set, such as AVX2, from the files named *.simd.cc. An instruction
+// set is a vector set and any optional instructions on top. Everything else is compiled once, and calls the loops
+// through tables of function pointers. The tables are constants, so loading the library runs no instruction that the
+// CPU may lack.
 #pragma once
 
 #include <vector>
@@ -34,10 +35,11 @@ struct InstructionSet {
   bool (*suits_this_cpu)();
 };
 
-// Those in this build, whether or not this CPU has them, from the lowest up.
+// The instruction sets in this build, from the lowest up, whether or not this CPU has them.
 const std::vector<InstructionSet>& BuiltInstructionSets();
 
-// The best that this CPU has, or a lower one if the environment variable JAX_DEFORM_ISA names it. Chosen once.
+// The best instruction set that this CPU has, or a lower one if the environment variable JAX_DEFORM_ISA names it. It is
+// chosen once for the process.
 const InstructionSet& ChosenInstructionSet();
 
 }  // namespace jax_deform::cpu

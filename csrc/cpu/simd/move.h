@@ -1,4 +1,4 @@
-// Copies, transposes and sums of rows: what packs the factors of a product and finishes its result.
+// Copies, transposes and sums of rows. These pack the factors of a matrix product, and finish its result.
 #pragma once
 
 #include "cpu/simd/product_routines.h"
@@ -7,7 +7,7 @@
 namespace jax_deform::cpu {
 namespace {
 
-// `listed` says whether there is a table. A constant keeps that test out of a loop.
+// `listed` says whether `runs` has a table. Callers pass a constant, which keeps that test out of their loops.
 template <class T>
 JD_INLINE const T* RunStart(const Runs<T>& runs, bool listed, Index row, Index run) {
   const Index at = row * runs.row + run * runs.run;
@@ -18,7 +18,7 @@ JD_INLINE const T* RunStart(const Runs<T>& runs, bool listed, Index row, Index r
 template <class T>
 void Copy(const Runs<T>& source, int rows, int columns, Rows<T> to) {
   constexpr int N = kLanes<T>;
-  const Runs<T> from = source;  // A copy cannot alias the stores.
+  const Runs<T> from = source;  // No store can change a copy, so its fields stay in registers.
   const auto copy = [&](int column, auto vectors, auto n) JD_INLINE_LAMBDA {
     for (Index r = 0; r < rows; ++r) {
       const T* row = RunStart(from, from.table != nullptr, r, 0) + column;

@@ -1,5 +1,5 @@
-// Register-blocked matrix products. Each element is one chain of multiply-adds in the order of the reduction,
-// whichever block it falls in.
+// Matrix products that keep a block of the result in registers. Each element of the result is one chain of
+// multiply-adds in the order of the summed axis, so its bits do not depend on the block that it falls in.
 #pragma once
 
 #include "cpu/simd/move.h"
@@ -33,8 +33,8 @@ JD_INLINE void Fetch(const Prefetch& later, Index first_row, int rows) {
   }
 }
 
-// If `kShort`, the product may end before the block does, whose first row stands in for those that are missing.
-// If `kListed`, the runs come from a table.
+// With kShort, the product may have fewer rows than the block, and the block's first row stands in for the missing
+// ones. With kListed, a table lists the runs of `a`.
 template <class T, class Step, int kRows, int kVectors, bool kShort, bool kListed>
 JD_INLINE void MultiplyBlock(const PanelProduct<T>& p, Index first_row) {
   constexpr int N = kLanes<T>;
@@ -99,7 +99,8 @@ __attribute__((noinline)) void MultiplyRows(const PanelProduct<T>& p, int begin,
   for (int row = begin; row < end; row += kRows) MultiplyBlock<T, Step, kRows, kVectors, kShort, kListed>(p, row);
 }
 
-// It takes eight chains to hide the latency of a multiply-add, so the rows are cut into blocks that have as many.
+// Hiding the latency of a multiply-add takes eight independent sums. So narrower panels are taken in blocks of more
+// rows.
 template <class T, class Step, bool kListed, int kVectors = kPanelVectors>
 void MultiplyVectors(const PanelProduct<T>& p) {
   if constexpr (kVectors == 1) {
@@ -120,7 +121,7 @@ void MultiplyPanel(const PanelProduct<T>& p) {
   p.a.table ? MultiplyVectors<T, Step, true>(p) : MultiplyVectors<T, Step, false>(p);
 }
 
-// Three rows share each load of `b`. The first stands in for those that are missing.
+// Three rows share each load of `b`. If the product has fewer rows left, the first stands in for the missing ones.
 template <class T, int kVectors, int N, bool kListed>
 JD_INLINE void MultiplyLaneBlock(const LaneProduct<T>& p, Index first_row, Index column) {
   constexpr int kRows = 3;
@@ -149,7 +150,7 @@ JD_INLINE void MultiplyLaneBlock(const LaneProduct<T>& p, Index first_row, Index
 template <class T, bool kListed>
 __attribute__((noinline)) void MultiplyLaneRows(const LaneProduct<T>& product) {
   constexpr int N = kLanes<T>;
-  const LaneProduct<T> p = product;  // A copy cannot alias the stores.
+  const LaneProduct<T> p = product;  // No store can change a copy, so its fields stay in registers.
   for (int row = 0; row < p.rows; row += 3) {
     int first = 0;
     for (; first + 4 * N <= p.columns; first += 4 * N) MultiplyLaneBlock<T, 4, N, kListed>(p, row, first);

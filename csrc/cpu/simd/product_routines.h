@@ -22,8 +22,8 @@ struct Runs {
   Runs Transposed() const { return {data, run, row, table, skipped}; }
 };
 
-// Cache lines to fetch for later, a few with each block of a product, whose arithmetic hides the wait. They are often
-// in another core's cache, which on a server can be further away than memory.
+// Cache lines that a product prefetches for later use, a few with each block of rows, so that its arithmetic hides the
+// wait. The lines are often in another core's cache, which on a server can be further away than memory.
 struct Prefetch {
   const void* first = nullptr;
   Index stride = 0;  // in bytes
@@ -32,8 +32,9 @@ struct Prefetch {
   bool write = false;
 };
 
-// c[r][j] = sum over i of a[r][i] * b[i][j], where b is a packed panel: its rows are `columns` rounded up to whole
-// vectors. The reduction takes `depth` elements, `a_step` apart, from each of `runs` runs. With a table, the step is 1.
+// Computes c[r][j] = the sum over i of a[r][i] * b[i][j]. `b` is a packed panel, whose rows have `columns` elements,
+// padded to whole vectors. The sum takes `depth` elements, `a_step` apart, from each of the `runs` runs of a row of
+// `a`. If a table lists the runs, `a_step` is 1.
 template <class T>
 struct PanelProduct {
   Runs<T> a;

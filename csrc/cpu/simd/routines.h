@@ -1,9 +1,10 @@
-// The inner loops that all passes share. `T` is the type of sums: double for float64 data, and float otherwise.
+// The inner loops that all algorithms share. `T` is the type in which sums are taken: double for float64 data, and
+// float for any other.
 #pragma once
 
+#include "cpu/simd/conversion_routines.h"
 #include "cpu/simd/instruction_set.h"
 #include "cpu/simd/product_routines.h"
-#include "cpu/simd/sampling_routines.h"
 
 namespace jax_deform::cpu {
 
@@ -23,13 +24,13 @@ struct ForBothTypes {
   }
 };
 
-JD_DECLARE_LOOPS(ForBothTypes<SamplingRoutines>, kSamplingRoutines);
+JD_DECLARE_LOOPS(ForBothTypes<ConversionRoutines>, kConversionRoutines);
 JD_DECLARE_LOOPS(ForBothTypes<ProductRoutines>, kProductRoutines);
 
 template <class T>
 struct Routines {
   const InstructionSet& instructions;
-  const SamplingRoutines<T>& sampling = kSamplingRoutines[instructions.vector_set]->Of<T>();
+  const ConversionRoutines<T>& conversions = kConversionRoutines[instructions.vector_set]->Of<T>();
   const ProductRoutines<T>& products = kProductRoutines[instructions.vector_set]->Of<T>();
 };
 

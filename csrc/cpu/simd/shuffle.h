@@ -1,8 +1,9 @@
-// Loads and stores that turn samples' numbers, which lie together, into one vector for each number, and back.
+// Loads and stores for loops whose vectors run across samples. In memory, one sample's numbers lie together. These
+// functions turn them into one vector for each number, and back.
 #pragma once
 
 #include "cpu/runtime/rows.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/convert.h"
 
 namespace jax_deform::cpu {
 namespace {
@@ -14,26 +15,32 @@ JD_INLINE V Interleave(V a, V b, std::index_sequence<I...>) {
       a, b, (I / 4 * 4 + 2 * kHalf + I % 4 / (2 * kUnit) + I % kUnit + I / kUnit % 2 * sizeof...(I))...);
 }
 
-// Runs of four elements, `stride` apart.
-template <class T, size_t... I>
-JD_INLINE auto LoadRuns(const T* from, Index stride, std::index_sequence<I...>) {
+// Joins the runs of four elements that start at address(lane), address(lane + 4), and so on.
+template <class Address, size_t... I>
+JD_INLINE auto LoadFours(const Address& address, int lane, std::index_sequence<I...>) {
   constexpr int n = sizeof...(I);
   if constexpr (n == 4) {
-    return Load<4>(from);
+    return Load<4>(address(lane));
+#ifdef __AVX512F__  // GCC would join two halves, which takes more instructions than inserting from memory.
+  } else if constexpr (n == 16) {
+    const auto first =
+        _mm512_insertf32x4(_mm512_castps128_ps512(Load<4>(address(lane))), Load<4>(address(lane + 4)), 1);
+    return _mm512_insertf32x4(_mm512_insertf32x4(first, Load<4>(address(lane + 8)), 2), Load<4>(address(lane + 12)), 3);
+#endif
   } else {
     constexpr std::make_index_sequence<n / 2> half;
-    return __builtin_shufflevector(LoadRuns(from, stride, half), LoadRuns(from + n / 8 * stride, stride, half), I...);
+    return __builtin_shufflevector(LoadFours(address, lane, half), LoadFours(address, lane + n / 2, half), I...);
   }
 }
 
-// Lane i of columns[j] becomes from[i * stride + j], for j below 4.
-template <class T>
-JD_INLINE void LoadColumns(const T* from, Index stride, Vector<T>* columns) {
+// Lane i of columns[j] becomes address(i)[j], for each j below 4.
+template <class T, class Address>
+JD_INLINE void LoadColumns(const Address& address, Vector<T>* columns) {
   if constexpr (kLanes<T> == 2) {
-    for (int j = 0; j < 4; ++j) columns[j] = Vector<T>{from[j], from[stride + j]};
+    for (int j = 0; j < 4; ++j) columns[j] = Vector<T>{address(0)[j], address(1)[j]};
   } else {
     constexpr std::make_index_sequence<kLanes<T>> lanes;
-    const auto row = [&](int i) JD_INLINE_LAMBDA { return LoadRuns(from + i * stride, 4 * stride, lanes); };
+    const auto row = [&](int i) JD_INLINE_LAMBDA -> Vector<T> { return LoadFours(address, i, lanes); };
     const Vector<T> a = Interleave<1, 0>(row(0), row(1), lanes), b = Interleave<1, 0>(row(2), row(3), lanes);
     const Vector<T> c = Interleave<1, 1>(row(0), row(1), lanes), d = Interleave<1, 1>(row(2), row(3), lanes);
     columns[0] = Interleave<2, 0>(a, b, lanes), columns[1] = Interleave<2, 1>(a, b, lanes);
@@ -41,64 +48,106 @@ JD_INLINE void LoadColumns(const T* from, Index stride, Vector<T>* columns) {
   }
 }
 
-// Lane i of the result is element kMap(i) of two or three vectors laid end to end.
-template <int kCount, size_t (*kMap)(size_t), class V, size_t... I>
+// Lane i of the result is element kMap(i, lanes) of the kCount vectors laid end to end. kCount is at most 3.
+template <int kCount, size_t (*kMap)(size_t, size_t), class V, size_t... I>
 JD_INLINE V Pick(const V* v, std::index_sequence<I...>) {
   constexpr size_t n = sizeof...(I);
-  const V of_two = __builtin_shufflevector(v[0], v[1], (kMap(I) < 2 * n ? kMap(I) : 0)...);
-  return __builtin_shufflevector(of_two, v[kCount - 1], (kMap(I) < 2 * n ? I : kMap(I) - n)...);
+  const V of_two = __builtin_shufflevector(v[0], v[kCount > 1], (kMap(I, n) < 2 * n ? kMap(I, n) : 0)...);
+  return __builtin_shufflevector(of_two, v[kCount - 1], (kMap(I, n) < 2 * n ? I : kMap(I, n) - n)...);
 }
 
 template <int kCount, int kVector>
-constexpr size_t Separated(size_t lane) {
+constexpr size_t Separated(size_t lane, size_t) {
   return lane * kCount + kVector;
 }
 
 template <int kCount, int kVector>
-constexpr size_t Joined(size_t lane) {
-  const size_t element = kVector * kLanes<float> + lane;
-  return element % kCount * kLanes<float> + element / kCount;
+constexpr size_t Joined(size_t lane, size_t lanes) {
+  const size_t element = kVector * lanes + lane;
+  return element % kCount * lanes + element / kCount;
 }
 
-// Lane i of vectors[j] becomes from[i * kCount + j], for a kCount of 2 or 3.
-template <int kCount>
-JD_INLINE void LoadInterleaved(const float* from, Vector<float>* vectors) {
-  constexpr int N = kLanes<float>;
-  constexpr std::make_index_sequence<N> lanes;
-  const Vector<float> stored[] = {Load<N>(from), Load<N>(from + N), Load<N>(from + (kCount - 1) * N)};
-  vectors[0] = Pick<kCount, Separated<kCount, 0>>(stored, lanes);
-  vectors[1] = Pick<kCount, Separated<kCount, 1>>(stored, lanes);
-  if constexpr (kCount == 3) vectors[2] = Pick<kCount, Separated<kCount, 2>>(stored, lanes);
+// Lane i of vectors[j] becomes from[i * kCount + j].
+template <int kCount, int kVector = 0, class T>
+JD_INLINE void LoadInterleaved(const T* from, Vector<T>* vectors) {
+  constexpr int N = kLanes<T>;
+  const Vector<T> stored[] = {Load<N>(from), Load<N>(from + (kCount > 1) * N), Load<N>(from + (kCount - 1) * N)};
+  vectors[kVector] = Pick<kCount, Separated<kCount, kVector>>(stored, std::make_index_sequence<N>{});
+  if constexpr (kVector + 1 < kCount) LoadInterleaved<kCount, kVector + 1>(from, vectors);
 }
 
-template <int kCount>
-JD_INLINE void StoreInterleaved(const Vector<float>* vectors, float* to) {
-  constexpr int N = kLanes<float>;
-  constexpr std::make_index_sequence<N> lanes;
-  Store(to, Pick<kCount, Joined<kCount, 0>>(vectors, lanes));
-  Store(to + N, Pick<kCount, Joined<kCount, 1>>(vectors, lanes));
-  if constexpr (kCount == 3) Store(to + 2 * N, Pick<kCount, Joined<kCount, 2>>(vectors, lanes));
+template <int kCount, int kVector = 0, class T>
+JD_INLINE void StoreInterleaved(const Vector<T>* vectors, T* to) {
+  constexpr int N = kLanes<T>;
+  Store(to + kVector * N, Pick<kCount, Joined<kCount, kVector>>(vectors, std::make_index_sequence<N>{}));
+  if constexpr (kVector + 1 < kCount) StoreInterleaved<kCount, kVector + 1>(vectors, to);
 }
 
-// Two adjacent floats, which move as one double does.
-JD_INLINE double LoadPair(const float* from) { return BitCast<double>(Load<2>(from)); }
+template <class Address, size_t... I>
+JD_INLINE Vector<float> LoadSingles(const Address& address, std::index_sequence<I...>) {
+  return Vector<float>{Load<1>(address(I))...};
+}
+
+// Two adjacent floats are loaded as one double. The lanes are ordered so that EveryOther stays within runs of four
+// lanes.
+template <class Address, size_t... I>
+JD_INLINE Vector<float> LoadPairs(const Address& address, int lane, std::index_sequence<I...>) {
+  const auto pair = [&](int i) JD_INLINE_LAMBDA { return BitCast<double>(Load<2>(address(lane + i / 2 * 4 + i % 2))); };
+#ifdef __AVX512F__  // A masked broadcast from memory is one instruction, and half as many as GCC would choose.
+  Vector<double> pairs = Broadcast<8>(pair(0));
+  ((pairs = I ? _mm512_mask_broadcastsd_pd(pairs, 1 << I, _mm_set_sd(pair(I))) : pairs), ...);
+  return BitCast<Vector<float>>(pairs);
+#else
+  return BitCast<Vector<float>>(Vector<double>{pair(I)...});
+#endif
+}
 
 template <int kSide, size_t... I>
 JD_INLINE Vector<float> EveryOther(Vector<float> a, Vector<float> b, std::index_sequence<I...>) {
   return __builtin_shufflevector(a, b, (I / 4 * 4 + I % 2 * 2 + I / 2 % 2 * sizeof...(I) + kSide)...);
 }
 
-template <size_t... I>
-JD_INLINE Vector<float> LoadPairs(const float* from, const int* index, std::index_sequence<I...>) {
-  return BitCast<Vector<float>>(Vector<double>{LoadPair(from + index[I / 2 * 4 + I % 2])...});
-}
-
-// Lane i of pair[j] becomes from[index[i] + j]. Pairs are loaded so that no shuffle leaves its run of four lanes.
-JD_INLINE void GatherPairs(const float* from, const int* index, Vector<float>* pair) {
+// Lane i of vectors[j] gets the j-th word of four bytes from `from + starts[i]` on, for each j below kLength.
+template <int kLength, class Storage>
+JD_INLINE void GatherWords(const Storage* from, const int* starts, Vector<float>* vectors) {
   constexpr std::make_index_sequence<kLanes<float>> lanes;
   constexpr std::make_index_sequence<kLanes<double>> pairs;
-  const Vector<float> a = LoadPairs(from, index, pairs), b = LoadPairs(from, index + 2, pairs);
-  pair[0] = EveryOther<0>(a, b, lanes), pair[1] = EveryOther<1>(a, b, lanes);
+  const auto gather = [&](int first, auto length) JD_INLINE_LAMBDA {
+    const auto address = [&](int lane)
+                             JD_INLINE_LAMBDA { return reinterpret_cast<const float*>(from + starts[lane]) + first; };
+    if constexpr (length == 4) {
+      LoadColumns<float>(address, vectors + first);
+    } else if constexpr (length == 2) {
+      const Vector<float> a = LoadPairs(address, 0, pairs), b = LoadPairs(address, 2, pairs);
+      vectors[first] = EveryOther<0>(a, b, lanes), vectors[first + 1] = EveryOther<1>(a, b, lanes);
+    } else {
+      vectors[first] = LoadSingles(address, lanes);
+    }
+  };
+  JD_UNROLL
+  for (int first = 0; first + 4 <= kLength; first += 4) gather(first, Constant<4>{});
+  if constexpr (kLength & 2) gather(kLength / 4 * 4, Constant<2>{});
+  if constexpr (kLength & 1) gather(kLength - 1, Constant<1>{});
+}
+
+// Lane i of vectors[j] becomes from[starts[i] + j], for each j below kLength.
+template <int kLength, class Storage>
+JD_INLINE void GatherRuns(const Storage* from, const int* starts, Vector<float>* vectors) {
+  constexpr int N = kLanes<float>;
+  if constexpr (std::is_same_v<Storage, float>) {
+    GatherWords<kLength>(from, starts, vectors);
+  } else {  // Half-precision values move two to a word.
+    Vector<float> words[kLength / 2 + 1] = {};
+    GatherWords<kLength / 2>(from, starts, words);
+    JD_UNROLL
+    for (int i = 0; i < kLength; ++i) {
+      auto halves =
+          Convert<uint16_t, N>(BitCast<Vector<uint32_t, N>>(words[i < kLength / 2 * 2 ? i / 2 : 0]) >> i % 2 * 16);
+      for (int lane = 0; i == kLength / 2 * 2 && lane < N; ++lane)
+        halves[lane] = static_cast<uint16_t>(from[starts[lane] + i]);
+      vectors[i] = Load<N>(reinterpret_cast<const Storage*>(&halves));
+    }
+  }
 }
 
 }  // namespace

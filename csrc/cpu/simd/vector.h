@@ -15,7 +15,7 @@
 
 #define JD_INLINE inline __attribute__((always_inline))
 #define JD_INLINE_LAMBDA __attribute__((always_inline))
-#define JD_UNROLL _Pragma("GCC unroll 8")
+#define JD_UNROLL _Pragma("GCC unroll 18")
 // Promises that a loop's arrays do not overlap, so that it vectorises.
 #ifdef __clang__
 #define JD_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
@@ -85,7 +85,8 @@ JD_INLINE Vector<T, N> Broadcast(T value) {
   return value - Vector<T, N>{};
 }
 
-// a * b + c. It is fused at every width or at none, so a result does not depend on how its row was cut into vectors.
+// Computes a * b + c. The rounding is fused for every width of vector or for none, so a result does not depend on how
+// its row was cut into vectors.
 #if defined(__FMA__) || defined(__aarch64__)
 JD_INLINE float Fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 JD_INLINE double Fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
@@ -126,7 +127,7 @@ JD_INLINE V Max(V a, V b) {
   return a > b ? a : b;
 }
 
-// GCC would compare and then blend.
+// For the templates above, GCC would compare and then blend, which takes two instructions.
 #ifdef __AVX512F__
 JD_INLINE Vector<float> Min(Vector<float> a, Vector<float> b) { return _mm512_min_ps(a, b); }
 JD_INLINE Vector<float> Max(Vector<float> a, Vector<float> b) { return _mm512_max_ps(a, b); }
@@ -135,34 +136,49 @@ JD_INLINE Vector<float> Min(Vector<float> a, Vector<float> b) { return _mm256_mi
 JD_INLINE Vector<float> Max(Vector<float> a, Vector<float> b) { return _mm256_max_ps(a, b); }
 #endif
 
-// For values that fit an int.
-JD_INLINE Vector<float> Floor(Vector<float> value) {
-#if JD_VECTOR_BYTES == 32
-  return _mm256_floor_ps(value);
-#elif defined(__AVX512F__)
-  return _mm512_floor_ps(value);
-#else
-  constexpr int N = kLanes<float>;
-  const auto truncated = Convert<int, N>(value);
-  return Convert<float, N>(truncated + (Convert<float, N>(truncated) > value));
-#endif
-}
-
+// Rounds values that fit an int down.
 template <class V>
-JD_INLINE bool AllZero(V vector) {
-  int others = 0;
-  for (size_t i = 0; i < sizeof vector / sizeof vector[0]; ++i) others |= vector[i] != 0;
-  return others == 0;
+JD_INLINE V Floor(V value) {
+  using T = std::decay_t<decltype(value[0])>;
+  const V truncated = Convert<T, kLanes<T>>(Convert<int, kLanes<T>>(value));
+  return truncated > value ? truncated - 1 : truncated;
+}
+#ifdef __AVX512F__
+JD_INLINE Vector<float> Floor(Vector<float> value) { return _mm512_floor_ps(value); }
+#elif JD_VECTOR_BYTES == 32
+JD_INLINE Vector<float> Floor(Vector<float> value) { return _mm256_floor_ps(value); }
+#endif
+
+// Whether any bit of the vector is set.
+template <class V>
+JD_INLINE bool Any(V vector) {
+#ifdef __AVX512F__
+  if constexpr (sizeof vector == 64) return _mm512_test_epi32_mask(BitCast<__m512i>(vector), BitCast<__m512i>(vector));
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof vector == 32) return !_mm256_testz_si256(BitCast<__m256i>(vector), BitCast<__m256i>(vector));
+#endif
+  uint64_t words[(sizeof vector + 7) / 8] = {}, bits = 0;
+  std::memcpy(words, &vector, sizeof vector);
+  for (const uint64_t word : words) bits |= word;
+  return bits != 0;
 }
 
-// Without a branch, for a condition that cannot be predicted.
+// A finite value less itself is +0, whose bits are all zero. An inf or NaN less itself is NaN.
+template <class V>
+JD_INLINE bool AllFinite(V vector) {
+  return !Any(vector - vector);
+}
+
+// Returns `a` if the condition holds and otherwise `b`, without a branch. This suits a condition that cannot be
+// predicted.
 template <class T>
 JD_INLINE T* Choose(bool condition, T* a, T* b) {
   const auto first = reinterpret_cast<uintptr_t>(a), second = reinterpret_cast<uintptr_t>(b);
   return reinterpret_cast<T*>(second ^ ((first ^ second) & -uintptr_t{condition}));
 }
 
-// Covers fewer than 2 * N elements with one vector of each width that is needed.
+// Like ForEachVector, for fewer than 2 * N elements. It takes at most one vector of each width.
 template <int N, class Int, class Body>
 JD_INLINE void ForEachRemainder(Int first, Int end, Body&& body) {
   if constexpr (N > 0) {
@@ -200,7 +216,7 @@ JD_INLINE auto AddHalves(V v, std::index_sequence<I...>) {
   }
 }
 
-// Adds the sum of the lanes of each of four vectors to `sums`, or stores it there.
+// Sums the lanes of each of four vectors. Stores the four results in `sums`, or with `add` adds them to `sums`.
 template <class T, int N>
 JD_INLINE void SumFour(const Vector<T, N>* v, bool add, T* sums) {
   if constexpr (N >= 4) {
@@ -227,9 +243,13 @@ JD_INLINE void SumFour(const Vector<T, N>* v, bool add, T* sums) {
   }
 }
 
-template <class Body>
-JD_INLINE auto WithRank(int rank, Body&& body) {
-  return rank == 1 ? body(Constant<1>{}) : rank == 2 ? body(Constant<2>{}) : body(Constant<3>{});
+// Calls body(Constant<value>{}), for a value from kLeast to kMost.
+template <int kLeast, int kMost, class Body>
+JD_INLINE auto WithConstant(int value, const Body& body) {
+  if constexpr (kLeast < kMost) {
+    if (value > kLeast) return WithConstant<kLeast + 1, kMost>(value, body);
+  }
+  return body(Constant<kLeast>{});
 }
 
 }  // namespace

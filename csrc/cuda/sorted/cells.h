@@ -1,7 +1,7 @@
 // Cells: the boxes between pixel centres. All samples in one cell have the same pixels as their corners.
 //
 // An axis of n pixels has cells 0 to n, and cell c has pixel c - 1 as its low side and pixel c as its high side.
-// Under "wrap", cell 0 has the last pixel as its low side, and cell n is empty. The parts of a cubic sample are sorted
+// Under "wrap", cell 0 has the last pixel as its low side, and cell n is empty. The parts of a sample are sorted
 // as separate samples.
 #pragma once
 

@@ -90,11 +90,11 @@ class Samples:
 
 def stacked_corners(geometry: Geometry) -> int:
     """How many corners each entry in the list of corners holds, along its leading axis."""
-    return len(geometry.filter) ** _stacked_axes(len(geometry.filter), geometry.rank)
+    return geometry.filter.support ** _stacked_axes(geometry.filter.support, geometry.rank)
 
 
-def _stacked_axes(width: int, rank: int) -> int:
-    return next(count for count in range(rank) if width ** (rank - count) <= _LONGEST_LIST)
+def _stacked_axes(support: int, rank: int) -> int:
+    return next(count for count in range(rank) if support ** (rank - count) <= _LONGEST_LIST)
 
 
 def _corners(by_axis: Sequence[Sequence[Array]]) -> list[tuple[Array, ...]]:
