@@ -66,7 +66,7 @@ plugins:
           options:
             extensions: [scripts/docs/layer_signatures.py]
             docstring_section_style: list
-            members: [__call__, offsets]
+            members: [__call__, offsets, locations]
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

@@ -11,6 +11,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 from benchmarks import report
 from benchmarks.cases import FAMILY, LAYERS, Case
 from benchmarks.comparisons import COMPARISONS, Comparison
+from benchmarks.jobs import JOBS
 from benchmarks.large import LARGE, Large
 from benchmarks.measure import measure
 from benchmarks.neighbours import NEIGHBOURS
@@ -19,7 +20,7 @@ from benchmarks.swapped import SWAPPED
 
 def main() -> None:
     cases: dict[str, Case | Comparison | Large] = {case.name: case for case in (*LAYERS, *FAMILY)}
-    cases |= {comparison.name: comparison for comparison in (*SWAPPED, *NEIGHBOURS, *COMPARISONS)}
+    cases |= {comparison.name: comparison for comparison in (*SWAPPED, *NEIGHBOURS, *JOBS, *COMPARISONS)}
     cases |= {large.name: large for large in LARGE}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--cases", nargs="+", type=str.lower, choices=cases, default=list(cases))

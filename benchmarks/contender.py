@@ -44,15 +44,20 @@ def from_jax(
     )
 
 
-def from_layer(layer: nnx.Module, x: np.ndarray, cotangent: np.ndarray, dtype: str) -> Contender:
-    """With random parameters, scaled so that on unit inputs a predictor's offsets are about 2·normal."""
+def from_layer(
+    layer: nnx.Module, x: np.ndarray, cotangent: np.ndarray, dtype: str, **keywords: np.ndarray
+) -> Contender:
+    """With random parameters, scaled so that on unit inputs a predictor's offsets are about 2·normal.
+
+    The `keywords` are further inputs of the layer.
+    """
     graph, state = nnx.split(layer)
     parameters, structure = jax.tree.flatten(state)
     rng = np.random.default_rng(0)
     parameters = [rng.normal(0, 2 / np.sqrt(a[..., 0].size) if a.ndim > 1 else 0.5, a.shape) for a in parameters]
 
-    def apply(x: jax.Array, *parameters: jax.Array) -> jax.Array:
-        module: Any = nnx.merge(graph, jax.tree.unflatten(structure, parameters))
-        return module(x)
+    def apply(x: jax.Array, *others: jax.Array) -> jax.Array:
+        module: Any = nnx.merge(graph, jax.tree.unflatten(structure, others[len(keywords) :]))
+        return module(x, **dict(zip(keywords, others, strict=False)))
 
-    return from_jax(apply, [x, *parameters], cotangent, dtype, comparable=False)
+    return from_jax(apply, [x, *keywords.values(), *parameters], cotangent, dtype, comparable=False)

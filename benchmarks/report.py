@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.cases import FAMILY, LAYERS, Case, Conv
 from benchmarks.comparisons import COMPARISONS, depth_memory
+from benchmarks.jobs import JOBS
 from benchmarks.large import Large, Plan
 from benchmarks.measure import (
     BFLOAT16,
@@ -86,7 +87,7 @@ def _speedups(results: Results) -> str:
 
 def _quotients(row: dict[str, Figures], name: str, mark: str) -> list[float]:
     pairs = ((getattr(row[name], field), getattr(row[mark], field)) for field in PASSES)
-    return [ours / theirs for ours, theirs in pairs if ours]
+    return [ours / theirs for ours, theirs in pairs if ours and theirs]
 
 
 def _joined(values: Iterable[float | None], digits: int) -> str:
@@ -155,6 +156,8 @@ def _others_page(results: Results) -> Iterator[str]:
         shapes = "Convolutions are 3×3 on 2×64×64, with 8 offset groups and 64 outputs, unless a row says otherwise."
         turn = "A turn is a `resample` that turns a 1080×1920 image of C channels by 17°."
         yield from ["## Widths, boundaries and filters", f"{shapes} {turn} {_TIMES}:", _comparisons(neighbours)]
+    if jobs := _among(results, JOBS):
+        yield from ["## Splines, pyramids, particles and flows", f"{_TIMES}:", _comparisons(jobs)]
     if hard := _among(results, COMPARISONS):
         yield from ["## Hard cases", f"{_TIMES}:", _comparisons(hard)]
         depth = "A gated depth convolution on 8×480×640×32 with 8 groups"

@@ -18,18 +18,18 @@ from matplotlib.cbook import get_sample_data
 from matplotlib.image import imread
 from safetensors.numpy import load_file
 
-from jax_deform.nnx import DeformConv2D
+from jax_deform.nnx import make_deformable, predictor_filter
 
 MEAN, DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 TIMM_NAMES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 
 
 class Block(nnx.Module):
-    def __init__(self, convolution: type, inputs: int, features: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, inputs: int, features: int, rngs: nnx.Rngs) -> None:
         stride = features // inputs
-        self.conv1 = convolution(inputs, features, (3, 3), stride, padding=1, use_bias=False, rngs=rngs)
+        self.conv1 = nnx.Conv(inputs, features, (3, 3), stride, padding=1, use_bias=False, rngs=rngs)
         self.bn1 = nnx.BatchNorm(features, rngs=rngs)
-        self.conv2 = convolution(features, features, (3, 3), padding=1, use_bias=False, rngs=rngs)
+        self.conv2 = nnx.Conv(features, features, (3, 3), padding=1, use_bias=False, rngs=rngs)
         self.bn2 = nnx.BatchNorm(features, rngs=rngs)
         self.downsample: nnx.List = nnx.List()
         if stride > 1:
@@ -44,18 +44,16 @@ class Block(nnx.Module):
 
 
 class ResNet18(nnx.Module):
-    """`convolution` is the class of the 3×3 layers in the last three stages."""
-
-    def __init__(self, convolution: type, rngs: nnx.Rngs) -> None:
-        def stage(convolution: type, inputs: int, features: int) -> nnx.List:
-            return nnx.List([Block(convolution, width, features, rngs) for width in (inputs, features)])
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        def stage(inputs: int, features: int) -> nnx.List:
+            return nnx.List([Block(width, features, rngs) for width in (inputs, features)])
 
         self.conv1 = nnx.Conv(3, 64, (7, 7), 2, padding=3, use_bias=False, rngs=rngs)
         self.bn1 = nnx.BatchNorm(64, rngs=rngs)
-        self.layer1 = stage(nnx.Conv, 64, 64)
-        self.layer2 = stage(convolution, 64, 128)
-        self.layer3 = stage(convolution, 128, 256)
-        self.layer4 = stage(convolution, 256, 512)
+        self.layer1 = stage(64, 64)
+        self.layer2 = stage(64, 128)
+        self.layer3 = stage(128, 256)
+        self.layer4 = stage(256, 512)
         self.fc = nnx.Linear(512, 1000, rngs=rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:
@@ -73,18 +71,14 @@ def plain_resnet(weights: Mapping[str, np.ndarray]) -> ResNet18:
         value = weights[".".join([*map(str, path[:-1]), TIMM_NAMES[path[-1]]])]
         return jnp.asarray(value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T)
 
-    model = nnx.eval_shape(lambda: ResNet18(nnx.Conv, nnx.Rngs(0)))
+    model = nnx.eval_shape(lambda: ResNet18(nnx.Rngs(0)))
     nnx.update(model, nnx.map_state(load, nnx.state(model)))
     model.eval()
     return model
 
 
-def make_deformable(plain: ResNet18) -> ResNet18:
-    """The layers share their parameter names, so the trained state merges in and the predictors stay at zero."""
-    model = ResNet18(DeformConv2D, nnx.Rngs(0))
-    nnx.update(model, nnx.state(plain))
-    model.eval()
-    return model
+def is_late_3x3(path: tuple, conv: nnx.Conv) -> bool:
+    return path[0] in ("layer2", "layer3", "layer4") and conv.kernel_size == (3, 3)
 
 
 def portrait(zoom: float = 1) -> jax.Array:
@@ -102,7 +96,7 @@ def classify(model: ResNet18, images: jax.Array) -> jax.Array:
 
 def train_predictors(model: ResNet18, images: jax.Array, labels: jax.Array, steps: int) -> list[float]:
     """Trains only the new parameters, and returns the loss before each step."""
-    predictors = nnx.PathContains("predictor")
+    predictors = predictor_filter(model)
     optimizer = nnx.Optimizer(model, optax.adam(1e-4), wrt=predictors)
 
     def loss(model: ResNet18) -> jax.Array:
@@ -127,18 +121,19 @@ def write_onnx(model: ResNet18, path: Path) -> None:
 
 def main(onnx_path: Path | None = None) -> tuple[jax.Array, jax.Array, list[float]]:
     """Returns the plain logits, the deformable ones before training, and the losses."""
-    plain = plain_resnet(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    deformable = make_deformable(plain)
+    model = plain_resnet(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
     with jax.default_matmul_precision("highest"):  # A GPU's default, TF32, would blur the comparison.
-        before, after = classify(plain, portrait()), classify(deformable, portrait())
+        before = classify(model, portrait())
+        make_deformable(model, is_late_3x3)
+        after = classify(model, portrait())
     print(f"ImageNet class: {before.argmax()} plain, {after.argmax()} deformable")
     print(f"Largest difference between their logits: {jnp.abs(after - before).max():.1e}")
 
     shrunk = jnp.concatenate([portrait(0.3), portrait(0.5)])
-    losses = train_predictors(deformable, shrunk, jnp.full(len(shrunk), before.argmax()), steps=6)
+    losses = train_predictors(model, shrunk, jnp.full(len(shrunk), before.argmax()), steps=6)
     print("Loss while the predictors learn that class on shrunk copies:", *(f"{loss:.3f}" for loss in losses))
     if onnx_path is not None:
-        write_onnx(deformable, onnx_path)
+        write_onnx(model, onnx_path)
     return before, after, losses
 
 

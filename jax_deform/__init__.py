@@ -11,9 +11,11 @@ from jax_deform._ops.conv import deform_conv, deform_conv_transpose
 from jax_deform._ops.correlation import deform_correlate
 from jax_deform._ops.depth import depth_deform_conv
 from jax_deform._ops.panorama import equi_conv, equi_offsets
+from jax_deform._ops.points import sample_points, splat_points
 from jax_deform._ops.resample import resample, splat, warp
 from jax_deform._ops.roi import deform_psroi_pool, deform_roi_align
 from jax_deform._ops.sampling import deform_aggregate, deform_sample
+from jax_deform._ops.splines import spline_coefficients
 from jax_deform._ops.window import sampling_positions
 
 __all__ = [
@@ -29,7 +31,10 @@ __all__ = [
     "equi_offsets",
     "multi_scale_deform_attention",
     "resample",
+    "sample_points",
     "sampling_positions",
     "splat",
+    "splat_points",
+    "spline_coefficients",
     "warp",
 ]

@@ -26,10 +26,15 @@ FUNCTIONS = {
         ),
         "resample": f"x, positions, *, method='linear', boundary='zeros', fill_value=0, {COMMON}",
         "warp": f"x, flow, *, method='linear', boundary='zeros', fill_value=0, {COMMON}",
+        "sample_points": f"x, points, *, method='linear', boundary='zeros', fill_value=0, {COMMON}",
+        "splat_points": f"values, points, shape, *, method='linear', boundary='zeros', {COMMON}",
+        "spline_coefficients": "x, degree, *, rank, boundary",
         "splat": f"x, flow, *, method='linear', boundary='zeros', {COMMON}",
         "deform_correlate": f"x, positions, query, *, boundary='zeros', {COMMON}",
         "deform_psroi_pool": f"x, boxes, offset=None, *, {REGIONS}, group_size, samples_per_bin=4, {COMMON}",
-        "deform_roi_align": f"x, boxes, offset=None, *, {REGIONS}, sampling_ratio=2, aligned=True, {COMMON}",
+        "deform_roi_align": (
+            f"x, boxes, offset=None, *, {REGIONS}, level=None, sampling_ratio=2, aligned=True, {COMMON}"
+        ),
         "equi_conv": f"x, kernel, bias=None, *, strides=1, feature_group_count=1, precision=None, {COMMON}",
         "equi_offsets": "input_shape, kernel_size, *, strides=1",
         "depth_deform_conv": (
@@ -40,12 +45,14 @@ FUNCTIONS = {
         "deform_conv2d": f"input, offset, weight, bias=None, stride=1, padding=0, dilation=1, mask=None, *, {COMMON}",
         "grid_sample": f"input, grid, mode='bilinear', padding_mode='zeros', align_corners=False, *, {COMMON}",
         "roi_align": f"input, boxes, output_size, spatial_scale=1.0, sampling_ratio=-1, aligned=False, *, {COMMON}",
-        "map_coordinates": f"input, coordinates, order, mode='constant', cval=0.0, *, {COMMON}",
+        "map_coordinates": f"input, coordinates, order, mode='constant', cval=0.0, *, prefilter=True, {COMMON}",
+        "affine_grid": "theta, size, align_corners=False",
         "dcnv3": f"input, offset, mask, {TORCH_DCN}, {COMMON}",
         "dcnv4": f"input, offset_mask, {TORCH_DCN}, {COMMON}",
         "load_torch_state": "layer, state_dict, prefix='', *, plain=False, predictor=None",
         "convert_torch_state": "layer, state_dict, prefix='', *, plain=False, predictor=None",
     },
+    "jax_deform.nnx": {"make_deformable": "model, where=None, *, options", "predictor_filter": "model"},
     "jax_deform.plot": {"sampling_points": "image, positions, ax=None", "offset_field": "offset, ax=None"},
 }
 
@@ -72,28 +79,35 @@ def layers(conv, transpose, block, *, predictor=PREDICTOR, pooled="", conv_call=
     def layer(constructor, inputs, call_keywords=""):
         return {"__init__": f"{constructor}, {COMMON}", "__call__": f"{inputs}, *, {call_keywords}, {any_call}"}
 
-    def deformable(constructor, inputs):
-        methods = layer(f"{constructor}, {predictor}", f"{inputs}, {conv_call}", OFFSETS)
-        return methods | {"offsets": f"{inputs}, *, {OFFSETS}, {any_call}"}
+    def deformable(constructor, inputs, more=""):
+        methods = layer(f"{constructor}, {predictor}", f"{inputs}, {conv_call}", f"{OFFSETS}, {more}")
+        return methods | {"offsets": f"{inputs}, *, {OFFSETS}, {more}, {any_call}"}
+
+    def dcn(more=""):
+        return layer(f"features, kernel_size=3, *, {DCN}, {more}, {block}", "x") | {"offsets": f"x, *, {any_call}"}
 
     surface = {}
     for rank, layout in enumerate(["NWC", "NHWC", "NDHWC"], 1):
-        for name, constructor in (("DeformConv", conv), ("DeformConvTranspose", transpose)):
-            surface[f"{name}{rank}D"] = deformable(f"{constructor.replace('{layout}', layout)}, boundary='zeros'", "x")
+        for name, constructor, more in (("DeformConv", conv, "flow=None"), ("DeformConvTranspose", transpose, "")):
+            constructor = f"{constructor.replace('{layout}', layout)}, boundary='zeros'"
+            surface[f"{name}{rank}D"] = deformable(constructor, "x", more)
     conv = conv.replace("{layout}", "NHWC")
     return surface | {
         "DepthDeformConv2D": deformable(f"{conv}, alpha=1.0, gated=False", "x, depth"),
         "EquiConv2D": layer(conv, f"x, {conv_call}"),
-        "DCNv3": layer(f"features, kernel_size=3, *, {DCN}, {block}", "x"),
-        "DCNv4": layer(f"features, kernel_size=3, *, {DCN}, output_bias=True, project=True, {block}", "x"),
+        "DCNv3": dcn(),
+        "DCNv4": dcn("output_bias=True, project=True"),
         "MultiScaleDeformAttention": layer(
             f"features=256, *, num_heads=8, num_levels=4, num_points=4, value_features=None, offset_scale=0.5,"
             f" method='linear', project=True, {block}",
             "query, value, reference, spatial_shapes",
             "mask=None",
-        ),
+        )
+        | {"locations": f"query, reference, spatial_shapes, *, {any_call}"},
         "DeformPSRoIPool": layer(f"{pooled}, *, {POOLING}, group_size, samples_per_bin=4, {block}", "x, boxes"),
-        "DeformRoIAlign": layer(f"{pooled}, *, {POOLING}, sampling_ratio=2, aligned=True, {block}", "x, boxes"),
+        "DeformRoIAlign": layer(
+            f"{pooled}, *, {POOLING}, sampling_ratio=2, aligned=True, {block}", "x, boxes", "level=None"
+        ),
     }
 
 
@@ -136,10 +150,10 @@ def describe(function, ignore=()):
     for name, parameter in inspect.signature(function).parameters.items():
         if name in ignore:
             continue
-        assert parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY), name
+        assert parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL), name
         if (default := parameter.default) is not parameter.empty:
             name += f"={repr(default) if isinstance(default, str) else getattr(default, '__name__', default)}"
-        (keywords.add if parameter.kind == parameter.KEYWORD_ONLY else positional.append)(name)
+        (positional.append if parameter.kind == parameter.POSITIONAL_OR_KEYWORD else keywords.add)(name)
     return positional, keywords
 
 
@@ -166,7 +180,7 @@ def test_layer_signatures(module):
 
 @pytest.mark.parametrize("name", FUNCTIONS | LAYERS)
 def test_a_module_offers_these_names_and_no_others(name):
-    module, expected = importlib.import_module(name), sorted((FUNCTIONS | LAYERS)[name])
+    module, expected = importlib.import_module(name), sorted([*FUNCTIONS.get(name, ()), *LAYERS.get(name, ())])
     assert sorted(module.__all__) == expected
     # A submodule becomes an attribute of its package once anything imports it.
     offered = [key for key in dir(module) if not key.startswith("_") and f"{name}.{key}" not in MODULES]

@@ -21,7 +21,7 @@ def described_signatures(value):
     """Pairs of a docstring and the function whose arguments it describes."""
     if not inspect.isclass(value):
         return [(value.__doc__, value)]
-    methods = [getattr(value, name) for name in ("__call__", "offsets") if hasattr(value, name)]
+    methods = [getattr(value, name) for name in ("__call__", "offsets", "locations") if hasattr(value, name)]
     return [(value.__doc__, value.__init__), *((method.__doc__, method) for method in methods)]
 
 

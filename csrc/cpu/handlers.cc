@@ -1,6 +1,7 @@
 #include "cpu/handlers.h"
 
 #include <atomic>
+#include <cstring>
 #include <mutex>
 #include <utility>
 
@@ -78,12 +79,16 @@ ffi::Error HandleBackward(ffi::ThreadPool pool, ffi::Dictionary attributes, In x
   });
 }
 
+// `earlier` may be another call's y (see kOtherCall). XLA makes it the same memory as y, except in a sharded program.
 ffi::Error HandlePool(ffi::ThreadPool pool, ffi::Dictionary attributes, In x, In offset, In mask, In grid, In cotangent,
-                      Out y, Out dx, Out doffset, Out dmask, ffi::ResultBuffer<ffi::U8> workspace) {
+                      In earlier, Out y, Out dx, Out doffset, Out dmask, ffi::ResultBuffer<ffi::U8> workspace) {
   return Guarded([&] {
     const PoolBuffers buffers{ToBuffer("x", x),       ToBuffer("offset", offset),       ToBuffer("mask", mask),
                               ToBuffer("grid", grid), ToBuffer("cotangent", cotangent), Result("y", y),
                               Result("dx", dx),       Result("doffset", doffset),       Result("dmask", dmask)};
+    if (earlier.size_bytes() > 0 && earlier.size_bytes() == y->size_bytes() &&
+        earlier.untyped_data() != y->untyped_data())
+      std::memcpy(y->untyped_data(), earlier.untyped_data(), y->size_bytes());
     const auto pooling = ReadPoolAttributes([&](const char* name) { return ToDims(attributes, name); });
     Run(BindPooling(ToGeometry(attributes), pooling, buffers), ChosenInstructionSet(), ToWorkspace(*workspace),
         Borrow(pool));
@@ -106,7 +111,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDeformCpuForward, HandleForward, BindInputs().R
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     JaxDeformCpuBackward, HandleBackward,
     BindInputs().Arg<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<ffi::Buffer<ffi::U8>>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxDeformCpuPool, HandlePool,
-                              BindInputs().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<ffi::Buffer<ffi::U8>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    JaxDeformCpuPool, HandlePool,
+    BindInputs().Arg<In>().Ret<In>().Ret<In>().Ret<In>().Ret<In>().Ret<ffi::Buffer<ffi::U8>>());
 
 }  // namespace jax_deform::cpu

@@ -31,6 +31,10 @@ struct PoolBuffers {
 // axes, and then the plane.
 constexpr int kGridSize = 0, kGridCount = 2, kGridFirst = 4, kGridPlane = 6, kGridFields = 7;
 
+// A pyramid is pooled by one call for each of its maps, and they all write the same y. This plane marks a bin that
+// belongs to another of those calls. Its part of y is left as it is, and its gradients are 0.
+constexpr double kOtherCall = -2;
+
 struct Pooling {
   int planes, shape[2], box_bins[2], samples[2];
   double margin;

@@ -3,6 +3,7 @@
 To the handlers, `gather` is a `conv` without a kernel, and `plain_conv` is a `conv` without an offset.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from jax_deform._core.arguments import Ints
 from jax_deform._core.arrays import accumulation_dtype, sum_to
 from jax_deform._core.call import Call, ConvOperands, Gradients, Operands
 from jax_deform._core.limits import MAX_IMAGES, MAX_PIXELS
-from jax_deform._core.regions import PoolOperands
+from jax_deform._core.regions import PoolOperands, Pyramid
 
 try:
     extension = extensions.load("_cpu", "cpu")
@@ -36,6 +37,8 @@ problem: str | None = None
 # A workspace has room for a thread on each usable core, or for this many threads if a benchmark simulates a machine.
 # Any pool of threads runs in any workspace, with the same bits.
 cores: int | None = None
+
+_OTHER_CALL = -2  # As `kOtherCall` in csrc/cpu/pooling.h.
 
 
 def _inputs(operands: Operands) -> dict[str, Array | None]:
@@ -77,12 +80,38 @@ gather_gradients = conv_gradients = plain_conv_gradients = _backward
 
 
 def pool(call: Call, operands: PoolOperands, y: ShapeDtypeStruct) -> Array:
-    result, *_ = _pool(call, operands, None, y, Gradients())
+    result = None
+    for on_map, bins in _map_by_map(call, operands):
+        result, *_ = _pool(on_map, bins, None, y, Gradients(), earlier=result)
     assert result is not None
     return result
 
 
 def pool_gradients(
+    call: Call, operands: PoolOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
+) -> Gradients[Array]:
+    types, structure = jax.tree.flatten(wanted.x)
+    parts = [
+        _gradients_on_map(on_map, bins, cotangent, wanted._replace(x=dx))
+        for (on_map, bins), dx in itertools.zip_longest(_map_by_map(call, operands), types)
+    ]
+    sums = jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *(part._replace(x=None) for part in parts))
+    return sums._replace(x=jax.tree.unflatten(structure, jax.tree.leaves([part.x for part in parts])))
+
+
+def _map_by_map(call: Call, operands: PoolOperands) -> Iterator[tuple[Call, PoolOperands]]:
+    """A call for each map of a pyramid, which passes over the bins of the other maps. A single x needs one call."""
+    if not isinstance(operands.x, Pyramid):
+        yield call, operands
+        return
+    others, level = jnp.split(operands.grid, [operands.grid.shape[-1] - 1], -1)
+    for number, (shape, x) in enumerate(zip(call.geometry.levels, operands.x.maps, strict=True)):
+        plane = jnp.where(level == number, 0, jnp.full_like(level, _OTHER_CALL))
+        bins = operands._replace(x=x, grid=jnp.concatenate([others, plane], -1))
+        yield call.with_geometry(levels=(shape,), level_taps=(1,)), bins
+
+
+def _gradients_on_map(
     call: Call, operands: PoolOperands, cotangent: Array, wanted: Gradients[ShapeDtypeStruct]
 ) -> Gradients[Array]:
     found, others = Gradients[Array](), wanted._replace(grid=None)
@@ -111,8 +140,9 @@ def _pool(
     cotangent: Array | None,
     y: ShapeDtypeStruct | None,
     wanted: Gradients[ShapeDtypeStruct],
+    earlier: Array | None = None,
 ) -> list[Array | None]:
-    """Gradients are in the dtype of sums, and those of offset and mask have the whole batch."""
+    """Gradients are in the dtype of sums, and those of offset and mask have the whole batch. y overwrites `earlier`."""
     batch, dtype = call.batch_shape(operands, cotangent), accumulation_dtype(operands.x)
 
     def written(gradient: ShapeDtypeStruct | None, batch: Ints = ()) -> ShapeDtypeStruct | None:
@@ -122,6 +152,7 @@ def _pool(
         "x": operands.x if reads_x(wanted) else None,
         "mask": None if operands.mask is None else operands.mask.astype(dtype),
         "cotangent": cotangent,
+        "earlier": earlier,
     }
     results = {
         "y": y,
@@ -137,7 +168,8 @@ def _pool(
         if all(algorithms for _, algorithms in _plans(call, batch, types)):
             found = _run(target, call, batch, moved(inputs), {name: types[name] for name in results})
             return jax.tree.map(lambda a, to: jnp.moveaxis(a, -3, -1).reshape(to.shape), found, [*results.values()])
-    return _run(target, call.with_pooling(channels_first=False), batch, inputs, results)
+    aliases = None if earlier is None else {len(inputs) - 1: 0}
+    return _run(target, call.with_pooling(channels_first=False), batch, inputs, results, aliases)
 
 
 def _channels_first(call: Call, batch_rank: int) -> Callable[[dict[str, Any]], dict[str, Any]]:
@@ -184,8 +216,11 @@ def _run(
     batch: Sequence[int],
     inputs: dict[str, Array | None],
     results: dict[str, ShapeDtypeStruct | None],
+    aliases: dict[int, int] | None = None,
 ) -> list[Array | None]:
     """The buffers are in the handler's order, under its names for them."""
     workspace = max(size for size, _ in _plans(call, batch, inputs | results))
     attributes = _sizes(call) | _options(call)
-    return custom_call(target, list(inputs.values()), list(results.values()), call.shards, workspace, attributes)
+    return custom_call(
+        target, list(inputs.values()), list(results.values()), call.shards, workspace, attributes, aliases
+    )

@@ -18,10 +18,11 @@ from jax.core import max_dim
 from jax_deform._backends import slabs
 from jax_deform._backends.load_balancer import Slots
 from jax_deform._backends.total import Total
+from jax_deform._core import atlas
 from jax_deform._core.arguments import Ints, is_static
 from jax_deform._core.arrays import accumulation_dtype, constant, sum_to
 from jax_deform._core.call import Call, GatherOperands, Gradients
-from jax_deform._core.regions import Pooling, PoolOperands, as_points, box_steps, point_geometry
+from jax_deform._core.regions import Pooling, PoolOperands, Pyramid, as_points, box_steps, map_bounds, point_geometry
 
 BUDGET_BYTES = 128 * 2**20  # For the positions and their gradients, beside what `gather` needs.
 _SIDE = 4  # Of the squares of an adaptive bin, in samples.
@@ -31,6 +32,8 @@ _GatherGradients = Callable[[Call, GatherOperands, Array, Gradients[ShapeDtypeSt
 
 
 def pool(gather: _Gather, call: Call, operands: PoolOperands, y: ShapeDtypeStruct) -> Array:
+    call, operands = atlas.on_atlas(call, operands)
+
     def of_square(call: Call, bins: PoolOperands, skipped: Array | None) -> Array:
         inner, points = _point_call(call, bins), _points(call, bins, skipped, {})
         batch, channels = inner.batch_shape(points), bins.x.shape[-1]
@@ -58,6 +61,9 @@ def pool_gradients(
     cotangent: Array,
     wanted: Gradients[ShapeDtypeStruct],
 ) -> Gradients[Array]:
+    call, operands = atlas.on_atlas(call, operands)
+    if isinstance(maps := wanted.x, Pyramid):
+        wanted = wanted._replace(x=ShapeDtypeStruct(operands.x.shape, maps.dtype))
     of_bins = [name for name in wanted.names if name != "x"]
     of_points = {"offset" if name == "grid" else name for name in of_bins}  # Offset and grid both move the points.
 
@@ -97,7 +103,8 @@ def pool_gradients(
         cost = cost._replace(per_image=cost.per_image + 2 * dx_bytes)
     # Every slab makes a dx as large as the image. Over a large image, only a large slab is worth that.
     budget = max(BUDGET_BYTES, cost.per_image + dx_bytes // 2) if is_static(dx_bytes) else BUDGET_BYTES
-    return slabs.gradients(of_slab, call, operands, cotangent, wanted, cost, budget)
+    found: Gradients = slabs.gradients(of_slab, call, operands, cotangent, wanted, cost, budget)
+    return found._replace(x=atlas.maps_of(call, found.x)) if isinstance(maps, Pyramid) else found
 
 
 def _pooling(call: Call) -> Pooling:
@@ -139,7 +146,7 @@ class _Squares:
 
     def __init__(self, call: Call, bins: PoolOperands, batch: Ints) -> None:
         pooling, count = _pooling(call), bins.grid.shape[-2]
-        last = constant(call.geometry.levels[0], bins.offset.dtype, bins.offset.ndim) - 1
+        _, last = map_bounds(pooling, call.geometry, bins)
         step = bins.size / box_steps(pooling, bins)
         begin = jnp.maximum(jnp.floor((-pooling.margin - bins.offset) / step - bins.first), 0)
         end = jnp.ceil((last + pooling.margin - bins.offset) / step - bins.first) + 1

@@ -76,7 +76,8 @@ class Gradients(NamedTuple, Generic[T_co]):
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(name for name, value in zip(self._fields, self, strict=True) if value is not None)
+        """The fields that hold anything. A `Pyramid` of Nones does not."""
+        return tuple(name for name, value in zip(self._fields, self, strict=True) if jax.tree.leaves(value))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,8 +21,11 @@ def one_program(
     arrays: Sequence[str],
     numbers: Sequence[str] = (),
     scalars: Callable[[dict[str, Any]], dict[str, Any]] = lambda arguments: {},
+    sequences: Sequence[str] = (),
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """`jax.jit` for arguments as users write them. The named `arrays` and `numbers` are traced, and the rest static.
+
+    Those of them that are named in `sequences` too hold several arrays or numbers.
 
     `scalars` is for an argument whose valid values depend on the others. It takes the given arguments, checks such a
     value while that is still known, and returns what to trace in its place, by name.
@@ -30,7 +33,8 @@ def one_program(
     Without `jit`, each step of an eager call would compile on its own for every new shape, and would run, and allocate,
     before a later step could refuse the call.
     """
-    converters = dict.fromkeys(arrays, _array) | dict.fromkeys(numbers, _number)
+    converters: dict[str, Callable[[str, Any], Any]] = dict.fromkeys(arrays, _array) | dict.fromkeys(numbers, _number)
+    converters |= {name: functools.partial(_each, converters[name]) for name in sequences}
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         signature = inspect.signature(function)
@@ -44,9 +48,10 @@ def one_program(
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             try:
-                given = signature.bind(*args, **kwargs).arguments
+                signature.bind(*args, **kwargs)
             except TypeError as error:
                 raise TypeError(f"{function.__name__}(): {error}") from None
+            given: dict[str, Any] = dict(zip(signature.parameters, args, strict=False)) | kwargs
             traced = {k: converters[k](k, value) for k, value in given.items() if k in converters and value is not None}
             traced |= scalars(given | traced)
             options = tuple((name, _frozen(value)) for name, value in given.items() if name not in traced)
@@ -54,7 +59,7 @@ def one_program(
                 hash(options)
             except TypeError:  # Such as a traced size. The function's own checks will name the argument.
                 return function(**given | traced)  # type: ignore[call-arg]
-            with sending_scalars(traced.get(name) for name in arrays):
+            with sending_scalars(jax.tree.leaves([traced.get(name) for name in arrays])):
                 # The spelling is part of the cache's key, because 1, 1.0 and True are equal but not equally valid.
                 return compiled(traced, options, repr(options))
 
@@ -76,6 +81,10 @@ def sending_scalars(arrays: Iterable[Any]) -> contextlib.AbstractContextManager[
 def on_host(value: Any) -> Any:
     """A concrete JAX array as a NumPy array, by a transfer that `jax.transfer_guard` allows. Others are unchanged."""
     return jax.device_get(value) if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) else value
+
+
+def _each(convert: Callable[[str, Any], Any], name: str, values: Iterable[Any]) -> list[Any]:
+    return [convert(f"{name}[{index}]", value) for index, value in enumerate(values)]
 
 
 def _number(name: str, value: Any) -> Any:

@@ -9,7 +9,7 @@ where the slope jumps, or on the margin, where the value jumps, is found to lie 
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,6 +30,8 @@ class Pooling:
     margin: float  # A sample up to this far outside reads the nearest pixel: 0.5 or 1. The others are dropped.
     mean_of_kept: bool  # If False, a dropped sample counts as 0.
     planes: int = 1  # x holds this many images end to end, and each bin reads one of them.
+    # The (top, left, height, width) of each map, if x is a pyramid that `atlas.py` has laid out as one image.
+    atlas: tuple[Ints, ...] = ()
     # For each axis, whether the derivative along it is in the box's size instead of the offset. Each sample's slope is
     # then weighted by the share of the box that lies before the sample.
     in_size: tuple[bool, ...] = (False, False)
@@ -49,13 +51,26 @@ class Pooling:
         return {name: np.array(fields[name], np.int64).ravel() for name in names}
 
 
+class Pyramid(NamedTuple):
+    """An x of several maps, each (pixels, C), with one batch and dtype. The geometry has a level for each of them.
+
+    The maps stay apart, because joining them would take longer than pooling does.
+    """
+
+    maps: tuple[Any, ...]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.maps[0].dtype
+
+
 class PoolOperands(NamedTuple):
     """`pool` gives (1, Q, C) for Q bins, in the dtype of x. Its geometry is one point for each bin, on one plane.
 
     The properties are the fields of `grid`, as (1, Q, 1, 1, 2) or for the plane (1, Q, 1, 1, 1).
     """
 
-    x: Array  # (planes * pixels, C)
+    x: Any  # (planes * pixels, C), or a Pyramid
     offset: Array  # (1, Q, G, 1, 2): the box's start plus the bin's shift, in float32 or float64. Adaptive G is 1.
     mask: Array | None  # (1, Q, G, 1)
     grid: Array  # (1, Q, 7), in the dtype of offset. Only the size has a derivative.
@@ -75,6 +90,7 @@ class PoolOperands(NamedTuple):
 
     @property
     def plane(self) -> Array:
+        """The number of the bin's plane, or of its map in a pyramid."""
         return lax.stop_gradient(self.grid[..., None, None, 6:])
 
 
@@ -87,6 +103,15 @@ def box_steps(pooling: Pooling, bins: PoolOperands) -> Array:
     """How many steps from one sample to the next make up the box's size."""
     dtype = bins.grid.dtype
     return np.array(pooling.box_bins, dtype, ndmin=bins.offset.ndim) * jnp.maximum(bins.counts, dtype.type(1))
+
+
+def map_bounds(pooling: Pooling, geometry: Geometry, bins: PoolOperands) -> tuple[Array, Array]:
+    """Where each bin's map starts in its plane, and the position of the map's last pixel within the map."""
+    maps = pooling.atlas or [(0, 0, *geometry.levels[0])]
+    bounds, *others = (constant(each, bins.offset.dtype, bins.offset.ndim) for each in maps)
+    for number, other in enumerate(others, 1):
+        bounds = jnp.where(bins.plane == number, other, bounds)
+    return bounds[..., :2], bounds[..., 2:] - 1
 
 
 def point_geometry(pooling: Pooling, geometry: Geometry, bins: int, side: int) -> Geometry:
@@ -118,7 +143,7 @@ def as_points(
     numbers = numbers if skipped is None else numbers + skipped
     steps, steps_in_box = bins.first + numbers, box_steps(pooling, bins)
     positions = _positions(bins, steps, steps_in_box)
-    last = constant(geometry.levels[0], dtype, positions.ndim) - 1
+    corner, last = map_bounds(pooling, geometry, bins)
     kept = (positions >= -pooling.margin) & (positions <= last + pooling.margin) & (numbers < bins.counts)
     count = kept.all(-1).sum(-1, dtype, keepdims=True) if pooling.mean_of_kept else bins.counts.prod(-1)
     weights = 1 / jnp.maximum(count, number(1))
@@ -126,10 +151,11 @@ def as_points(
     for axis in np.flatnonzero(pooling.in_size):
         weights = weights * (steps / steps_in_box)[..., axis]
 
-    inside = (positions >= 0) & (positions < last)
+    # The sum is compared, because a position that rounds up to the last pixel would take its slope from the next map.
+    inside = (positions >= 0) & (corner + positions < corner + last)
     kept &= inside | (np.array(geometry.derivatives, ndmin=positions.ndim) == 0)  # Past the edge there is no slope.
     # Clamping by hand, not with boundary="edge", lets a dropped sample lie outside, where it reads no pixel at all.
-    clamped = jnp.where(inside, positions, jnp.where(positions < 0, number(0), last))
+    clamped = corner + jnp.where(inside, positions, jnp.where(positions < 0, number(0), last))
     finite = jnp.isfinite(bins.offset) & jnp.isfinite(bins.size)
     positions = nan_unless(finite, jnp.where(kept, clamped, number(-2)))
     weights = jnp.broadcast_to(weights, jnp.broadcast_shapes(weights.shape, positions.shape[:-1]))

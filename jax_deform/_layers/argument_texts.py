@@ -60,6 +60,8 @@ guide: `(*batch, *in, any channels)`: features to predict the offsets from, in p
 offset: `(*batch, *grid, G, K, n)`: offsets to use as they are, in place of predicted ones, in pixels and array-axis
     order. `grid` is the output's spatial shape, or the input's in a transposed layer.
 mask: `(*batch, *grid, G, K)`: multiplies each tap as it is. It needs `offset`; an `offset` without it has no mask.
+flow: `(*batch, *out, n)`, or `(*batch, *out, G, n)` with one for each group: a motion that is added to every tap's
+    predicted offset, after any `max_offset`. It is in pixels of `x` and array-axis order, and always channels last.
 precision: Of the matrix products, as in `jax.lax`.
 """
 
@@ -121,10 +123,19 @@ mask: `(*batch, sum of H * W)`: booleans or integers, True where `value` is vali
 """,
 )
 
-POOLING = Family(
-    example="DeformRoIAlign",
-    call="""
+_BOXES = """
 x: `(*batch, H, W, C)`: the feature map.
 boxes: `(*batch, R, 4)`: each image's `R` boxes, as (x1, y1, x2, y2) in image pixels.
+"""
+
+PS_ROI_POOL = Family(example="DeformPSRoIPool", call=_BOXES)
+
+ROI_ALIGN = Family(
+    example="DeformRoIAlign",
+    call=_BOXES
+    + """
+x: `(*batch, H, W, C)`: the feature map. If `spatial_scale` is a sequence, a list of as many such maps.
+level: `(*batch, R)` integers: the index in `x` of each box's map. None chooses by the box's area, as in
+    `jax_deform.deform_roi_align`.
 """,
 )

@@ -1,5 +1,6 @@
 """Deformable DETR's attention module."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -65,12 +66,9 @@ class MultiScaleDeformAttention(Definition):
     def apply(
         self, run: RunSublayer, query: jax.Array, value: jax.Array, reference: Any, spatial_shapes: Any, mask: Any
     ) -> jax.Array:
-        levels = level_shapes(spatial_shapes)
-        if len(levels) != self.num_levels:
-            raise ValueError(f"spatial_shapes must have num_levels = {self.num_levels} levels, got {levels}")
+        levels = self._checked_levels(spatial_shapes)
         pixels = sum(height * width for height, width in levels)
         batch = Batch("query", query, ["Q", "C"], allow_empty=True)
-        run_gathered, query = with_whole_features(run), batch.array
         if value.shape[-2] != pixels:
             raise ValueError(
                 f"value must have shape (*batch, {pixels}, C) for spatial_shapes {levels}, got {value.shape}."
@@ -78,36 +76,52 @@ class MultiScaleDeformAttention(Definition):
             )
         value = batch.operand("value", value, {"pixels of all levels": pixels, "C": None})
         if self.project:
-            value = run_gathered("value_proj", value)
+            value = with_whole_features(run)("value_proj", value)
         else:
             check_unprojected("value", value.shape[-1], self.features)
-        reference = self._checked_reference(batch, reference)
         if mask is not None:
             is_valid = batch.operand("mask", _validity(mask), {"pixels of all levels": pixels}) != 0
             value = jnp.where(is_valid[..., None], value, jnp.zeros((), value.dtype))
         value = value.reshape(*value.shape[:-1], self.num_heads, self.value_width // self.num_heads)
 
-        points = (*query.shape[:-1], self.num_heads, sum(self.level_points))
-        weights = jax.nn.softmax(widen(run_gathered("attention_weights", query)).reshape(points))
-        predicted = run_gathered("sampling_offsets", query)
-        if not self.project:  # `value_proj` would have cast the values to the layer's dtype, as `predicted` is.
-            value = value.astype(predicted.dtype)
-        offsets = jnp.split(predicted.reshape(*points, 2), np.cumsum(self.level_points[:-1], dtype=int), axis=-2)
-        locations = [
-            self._locations(reference[..., None, None, index % reference.shape[-2], :], offset, level)
-            for index, (offset, level) in enumerate(zip(offsets, levels, strict=True))
-        ]
-
+        locations, weights, dtype = self._predict(run, batch, reference, levels)
         attended = multi_scale_deform_attention(
-            value,
+            value if self.project else value.astype(dtype),  # `value_proj` would have cast it to the layer's dtype.
             levels,
-            jnp.concatenate(locations, axis=-2),
+            locations,
             weights,
             points_per_level=self.level_points,
             method=self.method,
             **self.operator_keywords,
         )
         return run("output_proj", attended) if self.project else attended
+
+    def locations(
+        self, run: RunSublayer, query: jax.Array, reference: Any, spatial_shapes: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        batch = Batch("query", query, ["Q", "C"], allow_empty=True)
+        return self._predict(run, batch, reference, self._checked_levels(spatial_shapes))[:2]
+
+    def _checked_levels(self, spatial_shapes: Any) -> Sequence[Ints]:
+        levels = level_shapes(spatial_shapes)
+        if len(levels) != self.num_levels:
+            raise ValueError(f"spatial_shapes must have num_levels = {self.num_levels} levels, got {levels}")
+        return levels
+
+    def _predict(
+        self, run: RunSublayer, batch: Batch, reference: Any, levels: Sequence[Ints]
+    ) -> tuple[jax.Array, jax.Array, np.dtype]:
+        """The queries' locations and weights, and the dtype in which the sublayers compute."""
+        run, query, reference = with_whole_features(run), batch.array, self._checked_reference(batch, reference)
+        points = (*query.shape[:-1], self.num_heads, sum(self.level_points))
+        weights = jax.nn.softmax(widen(run("attention_weights", query)).reshape(points))
+        predicted = run("sampling_offsets", query)
+        offsets = jnp.split(predicted.reshape(*points, 2), np.cumsum(self.level_points[:-1], dtype=int), axis=-2)
+        locations = [
+            self._on_level(reference[..., None, None, index % reference.shape[-2], :], offset, level)
+            for index, (offset, level) in enumerate(zip(offsets, levels, strict=True))
+        ]
+        return jnp.concatenate(locations, axis=-2), weights, predicted.dtype
 
     def _checked_reference(self, batch: Batch, reference: Any) -> jax.Array:
         reference, queries = real_array("reference", reference), batch.example_shape[0]
@@ -122,7 +136,7 @@ class MultiScaleDeformAttention(Definition):
             )
         return batch.operand("reference", reference, {"Q": queries, "L": shape[-2], str(shape[-1]): shape[-1]})
 
-    def _locations(self, reference: jax.Array, offset: jax.Array, level: Ints) -> jax.Array:
+    def _on_level(self, reference: jax.Array, offset: jax.Array, level: Ints) -> jax.Array:
         """Where one level's points lie, (*batch, Q, heads, P, 2), as (x, y) with [0, 1] spanning the level.
 
         An offset is in pixels from a reference point, or in proportion to the size of a reference box.
@@ -148,6 +162,10 @@ def _validity(mask: Any) -> jax.Array:
     return mask
 
 
+def queries(query: Any, width: int | None = None) -> jax.Array:
+    return as_features("query", query, ("Q", "C"), width)
+
+
 def queries_and_values(query: Any, value: Any, width: int | None = None) -> tuple[jax.Array, jax.Array]:
     check_joined(value, "C")
-    return as_features("query", query, ("Q", "C"), width), as_features("value", value, ("pixels", "C"), width)
+    return queries(query, width), as_features("value", value, ("pixels", "C"), width)

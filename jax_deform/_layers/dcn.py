@@ -57,6 +57,14 @@ class DCNBlock(Definition, DCNWindow):
         mixed = self._mix(with_whole_features(run), whole_examples(x, x.ndim - 3))
         return run("output_proj", mixed) if self.project else mixed
 
+    def offsets(self, run: RunSublayer, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        offset, weights, _ = self._predict(with_whole_features(run), whole_examples(x, x.ndim - 3))
+        return self.as_taps(offset, weights, self.kernel_dilation)
+
+    def _predict(self, run: RunSublayer, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The offsets and the weights in the published order, and the features that they were predicted from."""
+        raise NotImplementedError
+
     def _aggregate(self, value: jax.Array, offset: jax.Array, weights: jax.Array) -> jax.Array:
         return self.aggregate(value, offset, weights, kernel_dilation=self.kernel_dilation, **self.operator_keywords)
 
@@ -78,16 +86,18 @@ class DCNv3(DCNBlock):
             **self._gate(in_features),
         }
 
-    def _mix(self, run: RunSublayer, x: jax.Array) -> jax.Array:
-        value = run("input_proj", x)
+    def _predict(self, run: RunSublayer, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         context = run("dw_conv", x)
         with jax.numpy_dtype_promotion("standard"):  # Flax's norm mixes float32 with half precision.
             context = run("dw_norm", context)
         context = jax.nn.gelu(context, approximate=False)
         offset = self.by_group(run("offset", context))
-        weights = jax.nn.softmax(widen(self.by_group(run("mask", context))))
-        aggregate = self._aggregate(value, offset, weights)
-        return self._blend_center(run, aggregate, value, context)
+        return offset, jax.nn.softmax(widen(self.by_group(run("mask", context)))), context
+
+    def _mix(self, run: RunSublayer, x: jax.Array) -> jax.Array:
+        value = run("input_proj", x)
+        offset, weights, context = self._predict(run, x)
+        return self._blend_center(run, self._aggregate(value, offset, weights), value, context)
 
 
 class DCNv4(DCNBlock):
@@ -110,10 +120,14 @@ class DCNv4(DCNBlock):
             del layers["value_proj"], layers["output_proj"]
         return layers
 
+    def _predict(self, run: RunSublayer, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        context = run("offset_mask_dw", x) if self.dw_kernel_size else x
+        return (*self.unpack(run("offset_mask", context)), context)
+
     def _mix(self, run: RunSublayer, x: jax.Array) -> jax.Array:
         value = run("value_proj", x) if self.project else x
-        packed = run("offset_mask", run("offset_mask_dw", x) if self.dw_kernel_size else x)
-        if not self.project:  # `value_proj` would have cast the values to the layer's dtype, as `packed` is.
-            value = value.astype(packed.dtype)
-        aggregate = self._aggregate(value, *self.unpack(packed))
+        offset, weights, _ = self._predict(run, x)
+        if not self.project:  # `value_proj` would have cast the values to the layer's dtype, as `weights` are.
+            value = value.astype(weights.dtype)
+        aggregate = self._aggregate(value, offset, weights)
         return self._blend_center(run, aggregate, value, aggregate)

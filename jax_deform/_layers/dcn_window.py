@@ -68,11 +68,10 @@ class DCNWindow:
     ) -> jax.Array:
         """`offset` is (*batch, Ho, Wo, G, 2P) and `weights` (*batch, Ho, Wo, G, P)."""
         self.check_width(x.shape[-1], "the channels")
-        offset = widen(offset).reshape(*offset.shape[:-1], self.num_points, 2)
+        # A zero weight alone would let a NaN under a removed centre through, so that tap is moved out of the image.
         return deform_aggregate(
             x,
-            self._stretched(self._to_taps(jnp.flip(offset, -1)), kernel_dilation),
-            self._to_taps(weights[..., None])[..., 0],
+            *self.as_taps(offset, weights, kernel_dilation, removed_offset=_OUTSIDE),
             self.kernel_size,
             strides=strides,
             padding=padding,
@@ -81,7 +80,14 @@ class DCNWindow:
             reproducible=reproducible,
         )
 
-    def _stretched(self, offset: jax.Array, dilation: Ints) -> jax.Array:
+    def as_taps(
+        self, offset: jax.Array, weights: jax.Array, dilation: Ints, removed_offset: float = 0
+    ) -> tuple[jax.Array, jax.Array]:
+        """The points as `deform_aggregate` takes them. A removed centre gets `removed_offset`, and a weight of 0."""
+        offset = self._to_taps(jnp.flip(widen(offset).reshape(*offset.shape[:-1], self.num_points, 2), -1))
+        return self._stretched(offset, dilation, removed_offset), self._to_taps(weights[..., None])[..., 0]
+
+    def _stretched(self, offset: jax.Array, dilation: Ints, removed_offset: float) -> jax.Array:
         """Scales (..., K, 2) offsets, and adds the distance that each tap moves when the grid is scaled too."""
         if isinstance(self.offset_scale, float) and self.offset_scale == 1 and not self.remove_center:
             return offset
@@ -89,7 +95,7 @@ class DCNWindow:
         taps = tap_steps(self.kernel_size, dilation)
         stretch = (scale - 1) * (taps - taps[-1:] // 2).astype(offset.dtype)
         if self.remove_center:
-            stretch = stretch.at[len(taps) // 2].set(_OUTSIDE)  # A zero weight alone would let a NaN through.
+            stretch = stretch.at[len(taps) // 2].set(removed_offset)
         return saturated(scale * offset + jnp.expand_dims(stretch, range(offset.ndim - 2)), jnp.isfinite(offset))
 
     def _to_taps(self, points: jax.Array) -> jax.Array:

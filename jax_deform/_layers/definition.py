@@ -35,3 +35,7 @@ class Definition:
     def sublayers(self, in_features: int) -> dict[str, Sublayer]:
         """The sublayers by name, for inputs of the given width."""
         return {}
+
+    def predictor_names(self, in_features: int) -> list[str]:
+        """The sublayers that only decide where and how strongly the layer reads. The others carry what it reads."""
+        return [name for name in self.sublayers(in_features) if name not in ("input_proj", "value_proj", "output_proj")]

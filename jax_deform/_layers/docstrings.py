@@ -26,7 +26,7 @@ def complete_docstrings(layers: Iterable[type[Any]], framework_texts: str = "") 
         layer.__doc__ = _completed(layer.__doc__, layer.__init__, texts)
         if "\nExamples:\n" not in layer.__doc__:
             layer.__doc__ += f"\n\nExamples:\n    See `jax_deform.nnx.{family.example}`."
-        for method in filter(None, (layer.__call__, getattr(layer, "offsets", None))):
+        for method in (getattr(layer, name) for name in ("__call__", "offsets", "locations") if hasattr(layer, name)):
             method.__doc__ = _completed(method.__doc__, method, [argument_texts.CALLS, family.call])
 
 

@@ -5,7 +5,7 @@ arguments and attributes. To add an option, add a field, describe it under "Args
 the layer's `Definition`. These classes have no methods, because every layer would inherit them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import jax
@@ -195,9 +195,12 @@ class RoIAlignOptions(PoolingOptions):
     """The options of RoIAlign.
 
     Args:
+        spatial_scale: Pixels of the input per image pixel, such as 1 / 16 for a feature map of stride 16. To pool from
+            a feature pyramid, a sequence with a number for each map.
         sampling_ratio: The number of samples along each axis of a bin; 0 or -1 adapts to each box.
         aligned: If False, as by torchvision's default, boxes are not moved by half a pixel and span at least one.
     """
 
+    spatial_scale: float | Sequence[float] = 1.0  # type: ignore[assignment]
     sampling_ratio: int = 2
     aligned: bool = True

@@ -5,7 +5,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_deform._core.arguments import flag, integer, real_number
-from jax_deform._core.arrays import channel_advice, check_divides, whole_examples
+from jax_deform._core.arrays import (
+    Batch,
+    channel_advice,
+    check_divides,
+    promoted,
+    real_array,
+    spatial_axes,
+    whole_examples,
+)
 from jax_deform._core.call import Accuracy
 from jax_deform._core.geometry import Pads
 from jax_deform._layers.arrays import as_float, as_image, widen
@@ -80,7 +88,13 @@ class PredictingConvolution(Convolution):
         )
 
     def offsets(
-        self, run: RunSublayer, x: jax.Array, guide: ArrayLike | None, offset: ArrayLike | None, mask: ArrayLike | None
+        self,
+        run: RunSublayer,
+        x: jax.Array,
+        guide: ArrayLike | None,
+        offset: ArrayLike | None,
+        mask: ArrayLike | None,
+        flow: ArrayLike | None = None,
     ) -> OffsetAndMask:
         """What the operator gets: the caller's `offset` and `mask`, or else those predicted from `guide` or `x`."""
         self.check_width(x.shape[-1])
@@ -90,6 +104,12 @@ class PredictingConvolution(Convolution):
             if not self.predict_offsets:
                 raise ValueError("offset is missing; a layer built with predict_offsets=False needs the caller's")
             offset, mask = self._predict(run, x if guide is None else self._checked_guide(guide, x))
+            if flow is not None:
+                offset = self._along_flow(offset, flow)
+        elif flow is not None:
+            raise ValueError(
+                "flow and offset were both given; flow moves predicted offsets, so add it to offset yourself"
+            )
         elif guide is not None:
             raise ValueError("guide and offset were both given; pass one, as guide only serves to predict offsets")
         else:
@@ -107,6 +127,25 @@ class PredictingConvolution(Convolution):
                 + (channel_advice("guide") if guide.shape == x.shape[:-1] else "")
             )
         return guide
+
+    def _along_flow(self, offset: jax.Array, flow: ArrayLike) -> jax.Array:
+        """Adds a flow to every tap's offset. The flow may have an axis of groups."""
+        flow, outputs = real_array("flow", flow), spatial_axes(self.rank, "o")
+        batch = Batch("the predicted offset", offset, [*outputs, "G", "K", "n"], allow_empty=True)
+        axes: dict[str, int | None] = dict(zip(outputs, batch.example_shape, strict=False))
+        has_groups = flow.ndim == offset.ndim - 1
+        if has_groups:
+            axes["G"] = self.offset_groups
+        try:
+            flow = batch.operand("flow", flow, axes | {"n": self.rank}, shared=len(axes))
+        except ValueError:
+            for_all, for_each = (offset.shape[:end] + offset.shape[-1:] for end in (-3, -2))
+            raise ValueError(
+                f"flow must have shape (*batch, *out, n) = {for_all}, or (*batch, *out, G, n) = {for_each} with one for"
+                f" each group, got {flow.shape}. It lies on the output's grid, and has its channels last"
+            ) from None
+        offset, flow = promoted(offset, jnp.expand_dims(flow, -2 if has_groups else (-3, -2)))
+        return offset + flow
 
     def _predict(self, run: RunSublayer, features: jax.Array) -> OffsetAndMask:
         channels = with_whole_features(run)("predictor", whole_examples(features, features.ndim - self.rank - 1))

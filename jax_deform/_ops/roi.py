@@ -1,6 +1,7 @@
 """Deformable pooling over regions of interest."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,13 +10,14 @@ from jax import Array, lax
 from jax.core import max_dim
 from jax.typing import ArrayLike
 
-from jax_deform._core.arguments import IntOrInts, Ints, flag, integer, per_axis, real_number
-from jax_deform._core.arrays import Batch, accumulation_dtype, check_divides, promoted
-from jax_deform._core.compilation import one_program
+from jax_deform._core.arguments import IntOrInts, Ints, flag, integer, is_sequence, per_axis, real_number
+from jax_deform._core.arrays import Batch, accumulation_dtype, check_divides, promoted, real_array, zero_unless
+from jax_deform._core.compilation import on_host, one_program
 from jax_deform._core.geometry import Geometry
 from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_COORDINATE, MAX_PIXELS, check_column, check_limit
 from jax_deform._core.nans import nan_unless
-from jax_deform._core.regions import Pooling, PoolOperands
+from jax_deform._core.regions import Pooling, PoolOperands, Pyramid
+from jax_deform._ops import pyramid
 from jax_deform._ops.box_rounding import settle_ties, start_and_size
 from jax_deform._primitives import symbolic_limits
 from jax_deform._primitives.operations import pool
@@ -55,33 +57,33 @@ def _corners(boxes: Array, dtype: jnp.dtype, height: int, width: int) -> tuple[A
     return boxes[..., 1::-1], boxes[..., :1:-1]
 
 
-def _bin_geometry(pooling: Pooling, regions: int, height: int, width: int, channels: int) -> Geometry:
+def _bin_geometry(pooling: Pooling, regions: int, maps: Sequence[Ints], channels: int) -> Geometry:
     """Call this before making any array, because it checks the size limits."""
     check_column(1 if pooling.adaptive else math.prod(pooling.samples), channels)
-    return Geometry.points([(height, width)], regions * math.prod(pooling.box_bins), (1,))
+    return Geometry.points(maps, regions * math.prod(pooling.box_bins), (1,) + (0,) * (len(maps) - 1))
 
 
 def _bins(
     batch: Batch,
-    x: Array,
+    x: Array | Pyramid,
     regions: _Regions,
     shift: Array,
     planes: Array,
     first_step: float,
     ties_on_map: Ints | None = None,
 ) -> PoolOperands:
-    """`shift` broadcasts to (*batch, R, Ph, Pw, classes, 2), in pixels, and `planes` is (R or 1, Ph, Pw).
+    """`shift` broadcasts to (*batch, R, Ph, Pw, classes, 2), in pixels, and `planes` to (*batch, R, Ph, Pw).
 
     A bin's first sample lies `first_step` of a step inside the bin. With `ties_on_map`, the shape of the map, a sample
     on its margin is kept or dropped as in torchvision.
     """
     start, size, counts = (array[..., None, None, None, :] for array in regions)
-    numbers = batch.shared(jnp.moveaxis(jnp.indices(planes.shape[1:], start.dtype), 0, -1)[None, :, :, None])
+    numbers = batch.shared(jnp.moveaxis(jnp.indices(planes.shape[-2:], start.dtype), 0, -1)[None, :, :, None])
     first = numbers * counts + first_step
     if ties_on_map is not None:
-        start, size, first = settle_ties(start, size, counts, first, numbers, planes.shape[1:], ties_on_map)
+        start, size, first = settle_ties(start, size, counts, first, numbers, planes.shape[-2:], ties_on_map)
     zeros = jnp.zeros_like(first)
-    plane = zeros[..., :1] + batch.shared(planes[..., None, None])
+    plane = zeros[..., :1] + planes[..., None, None]
     offset, grid = zeros + start + shift, jnp.concatenate([zeros + size, zeros + counts, first, plane], -1)
     count, classes = math.prod(offset.shape[batch.rank : batch.rank + 3]), offset.shape[-2]
     return PoolOperands(x, batch.reshape(offset, 1, count, classes, 1, 2), None, batch.reshape(grid, 1, count, 7))
@@ -172,7 +174,7 @@ def deform_psroi_pool(
         raise ValueError(f"offset must have at least one row Qh and one column Qw, got shape {offset.shape}")
     pooling = Pooling(bins, (samples, samples), adaptive=False, margin=0.5, mean_of_kept=True, planes=side**2)
     check_limit("the number of pixels in x times the square of group_size", height * width * side**2, MAX_PIXELS)
-    geometry = _bin_geometry(pooling, regions, height, width, features)
+    geometry = _bin_geometry(pooling, regions, [(height, width)], features)
     (x,) = promoted(batch.array)
 
     dtype = accumulation_dtype(x, boxes, offset)
@@ -189,7 +191,7 @@ def deform_psroi_pool(
     volume = jnp.moveaxis(batch.reshape(x, height * width, features, side**2), -1, batch.rank)
     volume = batch.reshape(volume, side**2 * height * width, features)
     planes = _stretched(_stretched(lax.iota(dtype, side**2).reshape(side, side), 0, bins[0]), 1, bins[1])
-    operands = _bins(batch, volume, placed, shift, jnp.broadcast_to(planes, (1, *bins)), first_step=0)
+    operands = _bins(batch, volume, placed, shift, batch.shared(jnp.broadcast_to(planes, (1, *bins))), first_step=0)
     y = pool(geometry, pooling, operands, implementation=implementation, reproducible=reproducible)
     return batch.reshape(y, regions, *bins, features)
 
@@ -201,31 +203,35 @@ def _enough_samples(size: Array, bins: Ints) -> Array:
     return jnp.maximum(jnp.where(nearest * parts < size, nearest + 1, nearest), size.dtype.type(0))
 
 
-@one_program(arrays=("x", "boxes", "offset"), numbers=("spatial_scale", "offset_scale"))
 def deform_roi_align(
-    x: ArrayLike,
+    x: ArrayLike | Sequence[ArrayLike],
     boxes: ArrayLike,
     offset: ArrayLike | None = None,
     *,
     output_size: IntOrInts,
-    spatial_scale: float = 1.0,
+    spatial_scale: float | Sequence[float] = 1.0,
+    level: ArrayLike | None = None,
     sampling_ratio: int = 2,
     aligned: bool = True,
     offset_scale: float = 0.1,
     implementation: str | None = None,
     reproducible: bool = False,
 ) -> Array:
-    """RoIAlign with an offset for each bin (mmcv's DeformRoIPool).
+    """RoIAlign with an offset for each bin (mmcv's DeformRoIPool), from one map or from a feature pyramid.
 
     Without offsets it is torchvision's `roi_align`, whose defaults are `sampling_ratio=-1, aligned=False`. A sample
     more than a pixel outside the image counts as 0 in its bin's mean.
 
     Args:
-        x: `(*batch, H, W, C)`: the feature map.
+        x: `(*batch, H, W, C)`: the feature map. For a pyramid, a list of such maps with the same batch and channels.
         boxes: `(*batch, R, 4)`: each image's `R` boxes, as (x1, y1, x2, y2) in image pixels. Its gradient is zero.
         offset: `(*batch, R, Ph, Pw, 2)` as (dy, dx), in units of `offset_scale` times the box's size. None means zero.
         output_size: The bins of each box: an int or `(Ph, Pw)`.
-        spatial_scale: Pixels of `x` per image pixel, such as 1 / 16 for a feature map of stride 16.
+        spatial_scale: Pixels of `x` per image pixel, such as 1 / 16 for a feature map of stride 16. For a pyramid, a
+            sequence with a number for each map.
+        level: `(*batch, R)` integers: the index in `x` of the map that each box is pooled from. One out of range gives
+            NaN. None chooses by each box's area, as torchvision's `MultiScaleRoIAlign` does, which needs static scales
+            that are successive powers of two.
         sampling_ratio: Samples along each axis of a bin. 0 or -1 adapts to each box: a bin has `ceil(height / Ph)` by
             `ceil(width / Pw)` samples, and a bin with none is 0.
         aligned: If True, a box starts at `x1 * spatial_scale - 0.5`, since its pixel centres lie at halves. If False it
@@ -246,18 +252,49 @@ def deform_roi_align(
         >>> deform_roi_align(x, boxes, offset, output_size=(1, 2), offset_scale=0.5).ravel().tolist()
         [0.5, 4.5]
     """
-    return align_regions(
-        Batch("x", x, ["H", "W", "C"]),
-        boxes,
-        offset,
-        output_size=output_size,
-        spatial_scale=spatial_scale,
-        sampling_ratio=sampling_ratio,
-        aligned=aligned,
-        offset_scale=offset_scale,
-        implementation=implementation,
-        reproducible=reproducible,
-    )
+    options = {
+        "output_size": output_size,
+        "sampling_ratio": sampling_ratio,
+        "aligned": aligned,
+        "offset_scale": offset_scale,
+        "implementation": implementation,
+        "reproducible": reproducible,
+    }
+    scales: Any = spatial_scale
+    if not is_sequence(scales):
+        pyramid.check_single_map(x, level)
+        return _align_on_map(x, boxes, offset, spatial_scale=scales, **options)
+    pyramid.check_one_map_per_scale(x, scales := on_host(scales))
+    exponents = pyramid.stride_exponents(scales) if level is None else None
+    return _align_on_pyramid(x, boxes, offset, level, scales, exponents, **options)
+
+
+@one_program(arrays=("x", "boxes", "offset"), numbers=("spatial_scale", "offset_scale"))
+def _align_on_map(x: Any, boxes: Any, offset: Any, **options: Any) -> Array:
+    return align_regions(Batch("x", x, ["H", "W", "C"]), boxes, offset, **options)
+
+
+@one_program(
+    arrays=("x", "boxes", "offset", "level"),
+    numbers=("spatial_scale", "offset_scale"),
+    sequences=("x", "spatial_scale"),
+)
+def _align_on_pyramid(
+    x: Any, boxes: Any, offset: Any, level: Any, spatial_scale: Any, exponents: Ints | None, **options: Any
+) -> Array:
+    """Without `level`, the maps' `exponents` choose it."""
+    maps = pyramid.checked_maps(x)
+    batch = Batch("x[0]", maps[0], ["H", "W", "C"])
+    boxes = _boxes(batch, boxes)
+    if exponents is not None:
+        level = pyramid.levels_by_area(boxes, exponents)
+    else:
+        if not jnp.isdtype((level := real_array("level", level)).dtype, "integral") and level.size:
+            raise TypeError(f"level must be integers, the index in x of each box's map, got {level.dtype}")
+        level = batch.operand("level", level, {"R": boxes.shape[-2]})
+        in_range = (level >= 0) & (level < len(maps))
+        boxes, level = nan_unless(in_range[..., None], boxes), zero_unless(in_range, level)
+    return align_regions(batch, boxes, offset, spatial_scale=spatial_scale, level=level, maps=maps, **options)
 
 
 def align_regions(
@@ -266,8 +303,10 @@ def align_regions(
     offset: ArrayLike | None = None,
     *,
     image_of_box: Array | None = None,
+    level: Array | None = None,
+    maps: Sequence[Array] = (),
     output_size: IntOrInts,
-    spatial_scale: float,
+    spatial_scale: Any,
     sampling_ratio: int,
     aligned: bool,
     offset_scale: float = 0,
@@ -278,6 +317,8 @@ def align_regions(
 
     With `image_of_box`, an example is a stack of images, (N, H, W, C), and box r reads image `image_of_box[r]`. That
     serves torchvision's signature, which has no `offset` and whose arrays had their channels first.
+
+    With `level`, box r reads `maps[level[r]]`. `batch.array` is then the first map, and `spatial_scale` a sequence.
     """
     bins = per_axis("output_size", output_size, 2)
     samples, aligned = integer("sampling_ratio", sampling_ratio, -1), flag("aligned", aligned)
@@ -287,6 +328,8 @@ def align_regions(
         offset = batch.shared(jnp.zeros((1, 1, 1, 2), jnp.float32))
     offset = batch.operand("offset", offset, {"R": regions, "Ph": bins[0], "Pw": bins[1], "2": 2}, shared=3)
     *stack, height, width, channels = batch.example_shape
+    sizes = [each.shape[-3:-1] for each in maps] or [(height, width)]
+    height, width = map(sum, zip(*sizes, strict=True))  # However a back end lays the maps out, they fit in this.
     # Adaptive samples are over half a pixel apart, which bounds how many of them can be near the image.
     most = (samples, samples) if samples > 0 else (2 * height + 6, 2 * width + 6)
     for count in most:
@@ -300,17 +343,25 @@ def align_regions(
         planes=math.prod(stack),
         channels_first=image_of_box is not None,
     )
-    geometry = _bin_geometry(pooling, regions, height, width, channels)
+    geometry = _bin_geometry(pooling, regions, sizes, channels)
     (x,) = promoted(batch.array)
 
     dtype = accumulation_dtype(x, boxes, offset)
-    scale = _scale("spatial_scale", spatial_scale, dtype)
+    scale, *other_scales = (
+        _scale("spatial_scale", each, dtype) for each in (spatial_scale if maps else [spatial_scale])
+    )
+    planes = batch.shared(jnp.zeros((1, *bins), dtype))
+    if level is not None:
+        planes = planes + level.astype(dtype)[..., None, None]
+        for number, other in enumerate(other_scales, 1):
+            scale = jnp.where(level[..., None] == number, other, scale)
+    if image_of_box is not None:
+        planes = planes + image_of_box.astype(dtype)[:, None, None]
     start, size = start_and_size(*_corners(boxes, dtype, height, width), scale, aligned)
     placed = _Regions(start, size, _enough_samples(size, bins) if pooling.adaptive else jnp.full_like(size, samples))
     shift = _shift(placed, offset[..., None, :], offset_scale)
-    planes = jnp.zeros((1, *bins), dtype)
-    planes = planes if image_of_box is None else planes + image_of_box.astype(dtype)[:, None, None]
-    x = batch.reshape(x, pooling.planes * height * width, channels)
+    flat = [batch.reshape(each, math.prod(each.shape[batch.rank : -1]), channels) for each in maps or [x]]
+    x = Pyramid(tuple(flat)) if maps else flat[0]
     operands = _bins(
         batch, x, placed, shift, planes, first_step=0.5, ties_on_map=None if image_of_box is None else (height, width)
     )

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -92,6 +93,8 @@ def of_gradients(
 
     def total(name: str) -> Array:
         operand, own = getattr(operands, name), [getattr(part, name) for part in parts if name in part.names]
-        return _total(own).astype(operand.dtype) if own else jnp.zeros_like(operand)
+        return jax.tree.map(
+            lambda a, *terms: _total(terms).astype(a.dtype) if terms else jnp.zeros_like(a), operand, *own
+        )
 
     return [total(name) for name in wanted]

@@ -5,6 +5,7 @@
 
 import math
 
+import jax
 from jax import Array, ShapeDtypeStruct, lax
 
 from jax_deform._backends.protocol import Backend
@@ -174,7 +175,7 @@ class _Pool(Operation[PoolOperands]):
     name = "pool"
 
     def result_shape(self, operands: PoolOperands) -> Ints:
-        return (*self.call.geometry.output_shape, operands.x.shape[-1])
+        return (*self.call.geometry.output_shape, jax.tree.leaves(operands.x)[0].shape[-1])
 
     def forward(self, backend: Backend, operands: PoolOperands, y: ShapeDtypeStruct) -> Array:
         return backend.pool(self.call, operands, y)

@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -79,8 +80,26 @@ def _bind(primitive: Primitive, operation: Operation, inputs: _Inputs, wanted: t
     return primitive.bind(*leaves, of=_Pass(operation, structure, wanted))
 
 
-def _named(names: Sequence[str], values: Sequence) -> Gradients:
+def _leaves(names: Sequence[str], arrays: Any) -> list:
+    """The named operands, or gradients, as a primitive's results. Each is one array, unless it is a `Pyramid`."""
+    return jax.tree.leaves([getattr(arrays, name) for name in names])
+
+
+def _named(names: Sequence[str], operands: Operands, leaves: Sequence) -> Gradients:
+    """The inverse of `_leaves`."""
+    values = jax.tree.unflatten(jax.tree.structure([getattr(operands, name) for name in names]), leaves)
     return Gradients(**dict(zip(names, values, strict=True)))
+
+
+def _completed(tangents: Gradients, operands: Operands) -> Gradients:
+    """With zeros for those maps of a `Pyramid` that have no tangent, if another of its maps has one."""
+
+    def complete(operand: Array, tangent: Array | None) -> Array:
+        return jnp.zeros_like(operand) if tangent is None else tangent
+
+    return Gradients(
+        **{name: jax.tree.map(complete, getattr(operands, name), getattr(tangents, name)) for name in tangents.names}
+    )
 
 
 def _forward(operation: Operation, operands: Operands) -> Array:
@@ -88,7 +107,7 @@ def _forward(operation: Operation, operands: Operands) -> Array:
 
 
 def _backward(operation: Operation, operands: Operands, cotangent: Array, wanted: tuple[str, ...]) -> Gradients[Array]:
-    return _named(wanted, _bind(_backward_p, operation, _Inputs(operands, cotangent), wanted))
+    return _named(wanted, operands, _bind(_backward_p, operation, _Inputs(operands, cotangent), wanted))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -111,8 +130,8 @@ def _expanded(*leaves: Array, of: _Pass) -> list[Array]:
     operands, cotangent, tangents, cotangent_tangent = of.inputs(leaves)
     if not of.wanted:
         return [derivatives.of_result(_forward, of.operation, operands, tangents)]
-    return derivatives.of_gradients(
-        _backward, of.operation, operands, cotangent, tangents, cotangent_tangent, of.wanted
+    return jax.tree.leaves(
+        derivatives.of_gradients(_backward, of.operation, operands, cotangent, tangents, cotangent_tangent, of.wanted)
     )
 
 
@@ -124,12 +143,13 @@ def _result_types(*avals: ShapedArray, of: _Pass) -> list[ShapedArray]:
     """On an explicit mesh, each batch axis of the operation's result is sharded as it is in the operands."""
     operands = of.inputs(avals).operands
     if of.wanted:
-        return [getattr(operands, name) for name in of.wanted]
+        return _leaves(of.wanted, operands)
     batch = of.operation.call.batch_shape(operands)
-    check_batch(batch, {name: a.shape for name, a in operands._asdict().items() if a is not None})
+    check_batch(batch, {path[0].name: a.shape for path, a in jax.tree.leaves_with_path(operands)})
     spec = [next(filter(None, (a.sharding.spec[axis] for a in avals)), None) for axis in range(len(batch))]
     sharding = max((a.sharding for a in avals), key=lambda s: s.mesh.size).update(spec=PartitionSpec(*spec))
-    return [operands.x.update(shape=batch + of.operation.result_shape(operands), weak_type=False, sharding=sharding)]
+    x, *_ = jax.tree.leaves(operands.x)
+    return [x.update(shape=batch + of.operation.result_shape(operands), weak_type=False, sharding=sharding)]
 
 
 def _without_zeros(values: Sequence) -> list:
@@ -138,7 +158,8 @@ def _without_zeros(values: Sequence) -> list:
 
 def _pass_jvp(primitive: Primitive, leaves: Sequence[Array], tangents: Sequence, *, of: _Pass) -> tuple:
     moving = of.inputs(_without_zeros(tangents))
-    inputs = of.inputs(leaves)._replace(tangents=Gradients.of(moving.operands), cotangent_tangent=moving.cotangent)
+    operands, cotangent, *_ = of.inputs(leaves)
+    inputs = _Inputs(operands, cotangent, _completed(Gradients.of(moving.operands), operands), moving.cotangent)
     tangent_p = _backward_tangent_p if of.wanted else _forward_tangent_p
     return primitive.bind(*leaves, of=of), _bind(tangent_p, of.operation, inputs, of.wanted)
 
@@ -157,12 +178,12 @@ def _transposed(of: _Pass, at: _Inputs, linear: _Inputs, cotangents: Sequence) -
         _, pullback = jax.vjp(partial(_with_vjp, of.operation, names), at.operands)
         return Gradients.of(pullback(ad.instantiate_zeros(cotangents[0]))[0]), None
     # Second derivatives are symmetric, so the backward pass's derivative is its own transpose.
-    direction = _named(of.wanted, _without_zeros(cotangents))
+    direction = _completed(_named(of.wanted, at.operands, _without_zeros(cotangents)), at.operands)
     gradients = _bind(_backward_tangent_p, of.operation, _Inputs(*at[:2], direction), names) if names else []
     if linear.cotangent is None:
-        return _named(names, gradients), None
+        return _named(names, at.operands, gradients), None
     (y,) = _bind(_forward_tangent_p, of.operation, _Inputs(at.operands, tangents=direction))
-    return _named(names, gradients), y
+    return _named(names, at.operands, gradients), y
 
 
 def _transpose(cotangents: Sequence, *leaves: Any, of: _Pass) -> list[Array | None]:
@@ -180,9 +201,9 @@ def _transpose(cotangents: Sequence, *leaves: Any, of: _Pass) -> list[Array | No
             return _transpose_expanded(cotangents, jax.tree.leaves(at), undefined, of)
         linear = _Inputs(linear.tangents, linear.cotangent_tangent)
     gradients, cotangent = _transposed(of, at, linear, cotangents)
-    results = []
+    results, of_operands = [], dict(jax.tree.leaves_with_path(gradients))
     for (path, _), is_linear in zip(jax.tree.leaves_with_path(at), undefined, strict=True):
-        value = getattr(gradients, path[1].name, None) if len(path) > 1 else cotangent
+        value = of_operands.get(path[1:]) if len(path) > 1 else cotangent
         results.append(value if is_linear else None)
     return results
 
@@ -244,8 +265,8 @@ def _lower_pass(platform: str | None, ctx: Any, *values: Any, of: _Pass) -> Any:
         inputs = of.inputs(leaves)
         if not of.wanted:
             return [operation.forward(backend, inputs.operands, types[0])]
-        gradients = operation.gradients(backend, inputs.operands, inputs.cotangent, _named(of.wanted, types))
-        return [getattr(gradients, name) for name in of.wanted]
+        wanted = _named(of.wanted, inputs.operands, types)
+        return _leaves(of.wanted, operation.gradients(backend, inputs.operands, inputs.cotangent, wanted))
 
     def on_batch(leaves: Sequence[Array], types: Sequence[ShapeDtypeStruct]) -> list[Array]:
         batch = of.operation.call.batch_shape(*of.inputs(leaves))
@@ -256,7 +277,7 @@ def _lower_pass(platform: str | None, ctx: Any, *values: Any, of: _Pass) -> Any:
     def whole(first: Array, *others: Array) -> list[Array]:
         leaves = [symbolic_limits.checked(of.operation.call.geometry, first), *others]
         inputs = list(zip(of.input_names, leaves, strict=True))
-        results = list(zip(of.wanted or [None], types, strict=True))
+        results = list(zip(_leaves(of.wanted, of.inputs(of.input_names).operands) or [None], types, strict=True))
         return folding.run_unfolded_if_divisible(on_batch, of.operation, inputs, results, devices)
 
     return _lower_with(whole, ctx, *values)

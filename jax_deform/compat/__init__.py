@@ -1,5 +1,6 @@
 """Operators with other libraries' signatures, and loaders for PyTorch's weights. It imports no torch."""
 
+from jax_deform.compat._affine_grid import affine_grid
 from jax_deform.compat._grid_sample import grid_sample
 from jax_deform.compat._map_coordinates import map_coordinates
 from jax_deform.compat._operators import dcnv3, dcnv4, deform_conv2d
@@ -7,6 +8,7 @@ from jax_deform.compat._roi_align import roi_align
 from jax_deform.compat._state import convert_torch_state, load_torch_state
 
 __all__ = [
+    "affine_grid",
     "convert_torch_state",
     "dcnv3",
     "dcnv4",

@@ -43,6 +43,17 @@ class _DCN(_Block):
         definition, x = self._definition(precision), as_image("x", x, 2)
         return definition.apply(runner(definition, x.shape[-1]), x)
 
+    @hk.name_like("__call__")
+    def offsets(self, x: ArrayLike, *, precision: lax.PrecisionLike = None) -> tuple[jax.Array, jax.Array]:
+        """The offsets and weights that a call on `x` gives `jax_deform.deform_aggregate`, for plots and regularisers.
+
+        Returns:
+            The offset, `(*batch, H, W, G, K, 2)`, which includes `offset_scale`, and the weights,
+            `(*batch, H, W, G, K)`. A removed centre has 0 in both.
+        """
+        definition, x = self._definition(precision), as_image("x", x, 2)
+        return definition.offsets(runner(definition, x.shape[-1]), x)
+
 
 @dataclass(eq=False, repr=False)
 class DCNv3(options.DCNOptions, _DCN):
@@ -101,43 +112,74 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
         run = runner(definition, query.shape[-1])
         return definition.apply(run, query, value, reference, spatial_shapes, mask)
 
+    @hk.name_like("__call__")
+    def locations(
+        self,
+        query: ArrayLike,
+        reference: ArrayLike,
+        spatial_shapes: Sequence[Sequence[int]],
+        *,
+        precision: lax.PrecisionLike = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The points that a call with these arguments reads, as `jax_deform.multi_scale_deform_attention` takes them.
 
-class _RegionPooling(_Block):
-    _family = argument_texts.POOLING
+        Returns:
+            The locations, `(*batch, Q, heads, points, 2)`, as (x, y) where [0, 1] spans a level, and their weights,
+            `(*batch, Q, heads, points)`. `points` has those of all the levels, level by level.
+        """
+        definition, query = self._definition(precision), attention.queries(query)
+        return definition.locations(runner(definition, query.shape[-1]), query, reference, spatial_shapes)
+
+
+@dataclass(eq=False, repr=False)
+class DeformPSRoIPool(options.PSRoIOptions, _Block):
+    """Pools with `jax_deform.deform_psroi_pool`, predicts an offset for each bin with an MLP, and pools again.
+
+    From `(*batch, H, W, D * group_size**2)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, D)`.
+    """
+
+    _family = argument_texts.PS_ROI_POOL
 
     @hk.transparent
-    def _definition(self, precision: lax.PrecisionLike = None) -> pooling.RegionPooling:
-        raise NotImplementedError
+    def _definition(self, precision: lax.PrecisionLike = None) -> pooling.DeformPSRoIPool:
+        return pooling.DeformPSRoIPool(self, precision)
 
     def __call__(self, x: ArrayLike, boxes: ArrayLike, *, precision: lax.PrecisionLike = None) -> jax.Array:
         """Pools `x` in each box.
 
         Returns:
-            `(*batch, R, Ph, Pw, C)`, with `C / group_size**2` channels if the layer is position-sensitive.
+            `(*batch, R, Ph, Pw, C / group_size**2)`.
         """
         definition, x = self._definition(precision), as_image("x", x, 2)
         return definition.apply(runner(definition, x.shape[-1]), x, boxes)
 
 
 @dataclass(eq=False, repr=False)
-class DeformPSRoIPool(options.PSRoIOptions, _RegionPooling):
-    """Pools with `jax_deform.deform_psroi_pool`, predicts an offset for each bin with an MLP, and pools again.
-
-    From `(*batch, H, W, D * group_size**2)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, D)`.
-    """
-
-    @hk.transparent
-    def _definition(self, precision: lax.PrecisionLike = None) -> pooling.DeformPSRoIPool:
-        return pooling.DeformPSRoIPool(self, precision)
-
-
-@dataclass(eq=False, repr=False)
-class DeformRoIAlign(options.RoIAlignOptions, _RegionPooling):
+class DeformRoIAlign(options.RoIAlignOptions, _Block):
     """Pools with `jax_deform.deform_roi_align`, predicts an offset for each bin with an MLP, and pools again.
 
-    From `(*batch, H, W, C)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, C)`.
+    From `(*batch, H, W, C)`, or a pyramid of such maps, and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, C)`.
     """
+
+    _family = argument_texts.ROI_ALIGN
 
     @hk.transparent
     def _definition(self, precision: lax.PrecisionLike = None) -> pooling.DeformRoIAlign:
         return pooling.DeformRoIAlign(self, precision)
+
+    def __call__(
+        self,
+        x: ArrayLike | Sequence[ArrayLike],
+        boxes: ArrayLike,
+        *,
+        level: ArrayLike | None = None,
+        precision: lax.PrecisionLike = None,
+    ) -> jax.Array:
+        """Pools `x` in each box.
+
+        Returns:
+            `(*batch, R, Ph, Pw, C)`.
+        """
+        definition = self._definition(precision)
+        maps = definition.maps(x)
+        return definition.apply(runner(definition, maps[0].shape[-1]), maps, boxes, level)

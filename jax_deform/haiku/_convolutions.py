@@ -76,10 +76,11 @@ def _offsets(
     guide: ArrayLike | None,
     offset: ArrayLike | None,
     mask: ArrayLike | None,
+    flow: ArrayLike | None = None,
 ) -> OffsetAndMask:
     x = _channels_last(layer, "x", x)
     guide = None if guide is None else _channels_last(layer, "guide", guide)
-    return definition.offsets(runner(definition, x.shape[-1]), x, guide, offset, mask)
+    return definition.offsets(runner(definition, x.shape[-1]), x, guide, offset, mask, flow)
 
 
 @dataclass(eq=False, repr=False)
@@ -137,12 +138,61 @@ class _ConvTranspose(_Convolution):
         )
 
 
-class _Deformable(options.DeformOptions, _Convolution):
+class _DeformConv(options.DeformOptions, _Conv):
+    _family = argument_texts.CONVOLUTION
+
     @hk.transparent
-    def _definition(
-        self, precision: lax.PrecisionLike = None
-    ) -> deformable.DeformConv | transposed.DeformConvTranspose:
-        raise NotImplementedError
+    def _definition(self, precision: lax.PrecisionLike = None) -> deformable.DeformConv:
+        return deformable.DeformConv(self, self._arguments(precision))
+
+    @offsets_by_keyword("x")
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        guide: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        flow: ArrayLike | None = None,
+        precision: lax.PrecisionLike = None,
+    ) -> jax.Array:
+        """Convolves `x`, with offsets that are predicted unless the caller gives them.
+
+        `x`, `guide` and the result follow `data_format`. `offset`, `mask` and `flow` never do.
+
+        Returns:
+            `(*batch, *out, output_channels)`.
+        """
+        definition = self._definition(precision)
+        offsets = _offsets(self, definition, x, guide, offset, mask, flow)
+        return _in_data_format(self, definition.apply(*_operands(self, definition, x), offsets))
+
+    @hk.name_like("__call__")
+    def offsets(
+        self,
+        x: ArrayLike,
+        *,
+        guide: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        flow: ArrayLike | None = None,
+        precision: lax.PrecisionLike = None,
+    ) -> OffsetAndMask:
+        """The offset and the mask that a call with these arguments uses, for plots and regularisers.
+
+        Returns:
+            The offset, `(*batch, *out, G, K, n)`, and the mask, `(*batch, *out, G, K)` or None.
+        """
+        return _offsets(self, self._definition(precision), x, guide, offset, mask, flow)
+
+
+class _DeformConvTranspose(options.DeformOptions, _ConvTranspose):
+    _family = argument_texts.TRANSPOSED
+
+    @hk.transparent
+    def _definition(self, precision: lax.PrecisionLike = None) -> transposed.DeformConvTranspose:
+        shape = None if self.output_shape is None else sizes("output_shape", self.output_shape, self._rank)
+        return transposed.DeformConvTranspose(self, self._arguments(precision), outputs_first=True, output_shape=shape)
 
     @offsets_by_keyword("x")
     def __call__(
@@ -154,7 +204,7 @@ class _Deformable(options.DeformOptions, _Convolution):
         mask: ArrayLike | None = None,
         precision: lax.PrecisionLike = None,
     ) -> jax.Array:
-        """Convolves `x`, with offsets that are predicted unless the caller gives them.
+        """Upsamples `x`, with offsets that are predicted unless the caller gives them.
 
         `x`, `guide` and the result follow `data_format`. `offset` and `mask` never do.
 
@@ -178,26 +228,9 @@ class _Deformable(options.DeformOptions, _Convolution):
         """The offset and the mask that a call with these arguments uses, for plots and regularisers.
 
         Returns:
-            The offset, `(*batch, *grid, G, K, n)`, and the mask, `(*batch, *grid, G, K)` or None.
+            The offset, `(*batch, *in, G, K, n)`, and the mask, `(*batch, *in, G, K)` or None.
         """
         return _offsets(self, self._definition(precision), x, guide, offset, mask)
-
-
-class _DeformConv(_Deformable, _Conv):
-    _family = argument_texts.CONVOLUTION
-
-    @hk.transparent
-    def _definition(self, precision: lax.PrecisionLike = None) -> deformable.DeformConv:
-        return deformable.DeformConv(self, self._arguments(precision))
-
-
-class _DeformConvTranspose(_Deformable, _ConvTranspose):
-    _family = argument_texts.TRANSPOSED
-
-    @hk.transparent
-    def _definition(self, precision: lax.PrecisionLike = None) -> transposed.DeformConvTranspose:
-        shape = None if self.output_shape is None else sizes("output_shape", self.output_shape, self._rank)
-        return transposed.DeformConvTranspose(self, self._arguments(precision), outputs_first=True, output_shape=shape)
 
 
 @dataclass(eq=False, repr=False)

@@ -42,6 +42,17 @@ class _DCN(options.DCNOptions, _Block):
         x = as_image("x", x, 2)
         return self._definition().apply(self._sublayers(x.shape[-1]), x)
 
+    @nn.compact
+    def offsets(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        """The offsets and weights that a call on `x` gives `jax_deform.deform_aggregate`, for plots and regularisers.
+
+        Returns:
+            The offset, `(*batch, H, W, G, K, 2)`, which includes `offset_scale`, and the weights,
+            `(*batch, H, W, G, K)`. A removed centre has 0 in both.
+        """
+        x = as_image("x", x, 2)
+        return self._definition().offsets(self._sublayers(x.shape[-1]), x)
+
 
 class DCNv3(_DCN):
     """InternImage's block: `(*batch, H, W, C)` to `(*batch, H, W, features)`.
@@ -95,42 +106,64 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
         query, value = attention.queries_and_values(query, value)
         return self._definition().apply(self._sublayers(query.shape[-1]), query, value, reference, spatial_shapes, mask)
 
+    @nn.compact
+    def locations(
+        self, query: ArrayLike, reference: ArrayLike, spatial_shapes: Sequence[Sequence[int]]
+    ) -> tuple[jax.Array, jax.Array]:
+        """The points that a call with these arguments reads, as `jax_deform.multi_scale_deform_attention` takes them.
 
-class _RegionPooling(_Block):
-    _family = argument_texts.POOLING
+        Returns:
+            The locations, `(*batch, Q, heads, points, 2)`, as (x, y) where [0, 1] spans a level, and their weights,
+            `(*batch, Q, heads, points)`. `points` has those of all the levels, level by level.
+        """
+        query = attention.queries(query)
+        return self._definition().locations(self._sublayers(query.shape[-1]), query, reference, spatial_shapes)
+
+
+class DeformPSRoIPool(options.PSRoIOptions, _Block):
+    """Pools with `jax_deform.deform_psroi_pool`, predicts an offset for each bin with an MLP, and pools again.
+
+    From `(*batch, H, W, D * group_size**2)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, D)`.
+    """
+
+    _family = argument_texts.PS_ROI_POOL
 
     @nn.nowrap
-    def _definition(self) -> pooling.RegionPooling:
-        raise NotImplementedError
+    def _definition(self) -> pooling.DeformPSRoIPool:
+        return pooling.DeformPSRoIPool(self, self.precision)
 
     @nn.compact
     def __call__(self, x: ArrayLike, boxes: ArrayLike) -> jax.Array:
         """Pools `x` in each box.
 
         Returns:
-            `(*batch, R, Ph, Pw, C)`, with `C / group_size**2` channels if the layer is position-sensitive.
+            `(*batch, R, Ph, Pw, C / group_size**2)`.
         """
         x = jnp.asarray(as_image("x", x, 2), self.dtype)
         return self._definition().apply(self._sublayers(x.shape[-1]), x, boxes)
 
 
-class DeformPSRoIPool(options.PSRoIOptions, _RegionPooling):
-    """Pools with `jax_deform.deform_psroi_pool`, predicts an offset for each bin with an MLP, and pools again.
-
-    From `(*batch, H, W, D * group_size**2)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, D)`.
-    """
-
-    @nn.nowrap
-    def _definition(self) -> pooling.DeformPSRoIPool:
-        return pooling.DeformPSRoIPool(self, self.precision)
-
-
-class DeformRoIAlign(options.RoIAlignOptions, _RegionPooling):
+class DeformRoIAlign(options.RoIAlignOptions, _Block):
     """Pools with `jax_deform.deform_roi_align`, predicts an offset for each bin with an MLP, and pools again.
 
-    From `(*batch, H, W, C)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, C)`.
+    From `(*batch, H, W, C)`, or a pyramid of such maps, and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, C)`.
     """
+
+    _family = argument_texts.ROI_ALIGN
 
     @nn.nowrap
     def _definition(self) -> pooling.DeformRoIAlign:
         return pooling.DeformRoIAlign(self, self.precision)
+
+    @nn.compact
+    def __call__(
+        self, x: ArrayLike | Sequence[ArrayLike], boxes: ArrayLike, *, level: ArrayLike | None = None
+    ) -> jax.Array:
+        """Pools `x` in each box.
+
+        Returns:
+            `(*batch, R, Ph, Pw, C)`.
+        """
+        definition = self._definition()
+        maps = definition.maps(x, self.dtype)
+        return definition.apply(self._sublayers(maps[0].shape[-1]), maps, boxes, level)

@@ -115,22 +115,64 @@ def _offsets(
     guide: ArrayLike | None,
     offset: ArrayLike | None,
     mask: ArrayLike | None,
+    flow: ArrayLike | None = None,
 ) -> OffsetAndMask:
     x = as_image("x", x, definition.rank)
     run = runner(definition, x.shape[-1], layer.dtype, layer.param_dtype, layer.promote_dtype)
-    return definition.offsets(run, x, guide, offset, mask)
+    return definition.offsets(run, x, guide, offset, mask, flow)
 
 
-class _Deformable(options.DeformOptions, Layer):
-    @nn.nowrap
-    def _plain(self) -> _Conv | _ConvTranspose:
-        """`self`, typed as the subclass that has the plain convolution's arguments."""
-        assert isinstance(self, _Conv | _ConvTranspose)
-        return self
+class _DeformConv(options.DeformOptions, _Conv):
+    _family = argument_texts.CONVOLUTION
 
     @nn.nowrap
-    def _definition(self) -> deformable.DeformConv | transposed.DeformConvTranspose:
-        raise NotImplementedError
+    def _definition(self) -> deformable.DeformConv:
+        return deformable.DeformConv(self, self._arguments())
+
+    @nn.compact
+    @offsets_by_keyword("x")
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        guide: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        flow: ArrayLike | None = None,
+    ) -> jax.Array:
+        """Convolves `x`, with offsets that are predicted unless the caller gives them.
+
+        Returns:
+            `(*batch, *out, features)`.
+        """
+        definition = self._definition()
+        offsets = _offsets(self, definition, x, guide, offset, mask, flow)
+        return definition.apply(*_operands(self, definition, x), offsets)
+
+    @nn.compact
+    def offsets(
+        self,
+        x: ArrayLike,
+        *,
+        guide: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        flow: ArrayLike | None = None,
+    ) -> OffsetAndMask:
+        """The offset and the mask that a call with these arguments uses, for plots and regularisers.
+
+        Returns:
+            The offset, `(*batch, *out, G, K, n)`, and the mask, `(*batch, *out, G, K)` or None.
+        """
+        return _offsets(self, self._definition(), x, guide, offset, mask, flow)
+
+
+class _DeformConvTranspose(options.DeformOptions, _ConvTranspose):
+    _family = argument_texts.TRANSPOSED
+
+    @nn.nowrap
+    def _definition(self) -> transposed.DeformConvTranspose:
+        return transposed.DeformConvTranspose(self, self._arguments(), transpose_kernel=self.transpose_kernel)
 
     @nn.compact
     @offsets_by_keyword("x")
@@ -142,14 +184,14 @@ class _Deformable(options.DeformOptions, Layer):
         offset: ArrayLike | None = None,
         mask: ArrayLike | None = None,
     ) -> jax.Array:
-        """Convolves `x`, with offsets that are predicted unless the caller gives them.
+        """Upsamples `x`, with offsets that are predicted unless the caller gives them.
 
         Returns:
             `(*batch, *out, features)`.
         """
         definition = self._definition()
-        offsets = _offsets(self._plain(), definition, x, guide, offset, mask)
-        return definition.apply(*_operands(self._plain(), definition, x), offsets)
+        offsets = _offsets(self, definition, x, guide, offset, mask)
+        return definition.apply(*_operands(self, definition, x), offsets)
 
     @nn.compact
     def offsets(
@@ -163,25 +205,9 @@ class _Deformable(options.DeformOptions, Layer):
         """The offset and the mask that a call with these arguments uses, for plots and regularisers.
 
         Returns:
-            The offset, `(*batch, *grid, G, K, n)`, and the mask, `(*batch, *grid, G, K)` or None.
+            The offset, `(*batch, *in, G, K, n)`, and the mask, `(*batch, *in, G, K)` or None.
         """
-        return _offsets(self._plain(), self._definition(), x, guide, offset, mask)
-
-
-class _DeformConv(_Deformable, _Conv):
-    _family = argument_texts.CONVOLUTION
-
-    @nn.nowrap
-    def _definition(self) -> deformable.DeformConv:
-        return deformable.DeformConv(self, self._arguments())
-
-
-class _DeformConvTranspose(_Deformable, _ConvTranspose):
-    _family = argument_texts.TRANSPOSED
-
-    @nn.nowrap
-    def _definition(self) -> transposed.DeformConvTranspose:
-        return transposed.DeformConvTranspose(self, self._arguments(), transpose_kernel=self.transpose_kernel)
+        return _offsets(self, self._definition(), x, guide, offset, mask)
 
 
 class DeformConv1D(_DeformConv):

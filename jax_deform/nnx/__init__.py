@@ -17,6 +17,7 @@ from jax_deform.nnx._convolutions import (
     DepthDeformConv2D,
     EquiConv2D,
 )
+from jax_deform.nnx._fine_tuning import make_deformable, predictor_filter
 
 __all__ = [
     "DCNv3",
@@ -32,8 +33,10 @@ __all__ = [
     "DepthDeformConv2D",
     "EquiConv2D",
     "MultiScaleDeformAttention",
+    "make_deformable",
+    "predictor_filter",
 ]
-_complete_docstrings(globals()[name] for name in __all__)
+_complete_docstrings(globals()[name] for name in __all__ if isinstance(globals()[name], type))
 
 
 def __dir__() -> list[str]:

@@ -43,6 +43,15 @@ class _DCN(options.DCNOptions, _Block):
         """
         return self._definition().apply(self._run_sublayer, as_image("x", x, 2, self.features))
 
+    def offsets(self, x: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        """The offsets and weights that a call on `x` gives `jax_deform.deform_aggregate`, for plots and regularisers.
+
+        Returns:
+            The offset, `(*batch, H, W, G, K, 2)`, which includes `offset_scale`, and the weights,
+            `(*batch, H, W, G, K)`. A removed centre has 0 in both.
+        """
+        return self._definition().offsets(self._run_sublayer, as_image("x", x, 2, self.features))
+
 
 @dataclass(eq=False, repr=False)
 class DCNv3(_DCN):
@@ -117,28 +126,26 @@ class MultiScaleDeformAttention(options.AttentionOptions, _Block):
         query, value = attention.queries_and_values(query, value, self.features)
         return self._definition().apply(self._run_sublayer, query, value, reference, spatial_shapes, mask)
 
+    def locations(
+        self, query: ArrayLike, reference: ArrayLike, spatial_shapes: Sequence[Sequence[int]]
+    ) -> tuple[jax.Array, jax.Array]:
+        """The points that a call with these arguments reads, as `jax_deform.multi_scale_deform_attention` takes them.
+
+        Returns:
+            The locations, `(*batch, Q, heads, points, 2)`, as (x, y) where [0, 1] spans a level, and their weights,
+            `(*batch, Q, heads, points)`. `points` has those of all the levels, level by level.
+        """
+        query = attention.queries(query, self.features)
+        return self._definition().locations(self._run_sublayer, query, reference, spatial_shapes)
+
 
 @dataclass(eq=False, repr=False)
 class _RegionPooling(_Block):
-    _family = argument_texts.POOLING
-
     in_features: int
-
-    def _definition(self) -> pooling.RegionPooling:
-        raise NotImplementedError
 
     def _input_widths(self) -> tuple[int, int]:
         width = integer("in_features", self.in_features)
         return width, width
-
-    def __call__(self, x: ArrayLike, boxes: ArrayLike) -> jax.Array:
-        """Pools `x` in each box.
-
-        Returns:
-            `(*batch, R, Ph, Pw, C)`, with `C / group_size**2` channels if the layer is position-sensitive.
-        """
-        x = jnp.asarray(as_image("x", x, 2, self.in_features), self.dtype)
-        return self._definition().apply(self._run_sublayer, x, boxes)
 
 
 @dataclass(eq=False, repr=False)
@@ -146,17 +153,38 @@ class DeformPSRoIPool(options.PSRoIOptions, _RegionPooling):
     """Pools with `jax_deform.deform_psroi_pool`, predicts an offset for each bin with an MLP, and pools again.
 
     From `(*batch, H, W, D * group_size**2)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, D)`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jax_deform.nnx import DeformPSRoIPool
+        >>> x = jnp.ones((1, 8, 8, 12))
+        >>> boxes = jnp.array([[[0.0, 1.0, 6.0, 5.0]]])
+        >>> layer = DeformPSRoIPool(12, output_size=2, group_size=2, hidden_features=8, rngs=nnx.Rngs(0))
+        >>> layer(x, boxes).shape
+        (1, 1, 2, 2, 3)
     """
+
+    _family = argument_texts.PS_ROI_POOL
 
     def _definition(self) -> pooling.DeformPSRoIPool:
         return pooling.DeformPSRoIPool(self, self.precision)
+
+    def __call__(self, x: ArrayLike, boxes: ArrayLike) -> jax.Array:
+        """Pools `x` in each box.
+
+        Returns:
+            `(*batch, R, Ph, Pw, C / group_size**2)`.
+        """
+        x = jnp.asarray(as_image("x", x, 2, self.in_features), self.dtype)
+        return self._definition().apply(self._run_sublayer, x, boxes)
 
 
 @dataclass(eq=False, repr=False)
 class DeformRoIAlign(options.RoIAlignOptions, _RegionPooling):
     """Pools with `jax_deform.deform_roi_align`, predicts an offset for each bin with an MLP, and pools again.
 
-    From `(*batch, H, W, C)` and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, C)`.
+    From `(*batch, H, W, C)`, or a pyramid of such maps, and boxes of `(*batch, R, 4)` to `(*batch, R, Ph, Pw, C)`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -169,5 +197,18 @@ class DeformRoIAlign(options.RoIAlignOptions, _RegionPooling):
         (1, 1, 2, 2, 2)
     """
 
+    _family = argument_texts.ROI_ALIGN
+
     def _definition(self) -> pooling.DeformRoIAlign:
         return pooling.DeformRoIAlign(self, self.precision)
+
+    def __call__(
+        self, x: ArrayLike | Sequence[ArrayLike], boxes: ArrayLike, *, level: ArrayLike | None = None
+    ) -> jax.Array:
+        """Pools `x` in each box.
+
+        Returns:
+            `(*batch, R, Ph, Pw, C)`.
+        """
+        definition = self._definition()
+        return definition.apply(self._run_sublayer, definition.maps(x, self.dtype, self.in_features), boxes, level)

@@ -188,6 +188,7 @@ class _Predicting(_Convolution):
         guide: ArrayLike | None,
         offset: ArrayLike | None,
         mask: ArrayLike | None,
+        flow: ArrayLike | None = None,
     ) -> OffsetAndMask:
         def predict(name: str, features: jax.Array) -> jax.Array:
             if features.shape[-1] != (width := self._input_widths()[1]):
@@ -196,12 +197,59 @@ class _Predicting(_Convolution):
                 )
             return self._run_sublayer(name, features)
 
-        return self._definition().offsets(predict, self._input(x), guide, offset, mask)
+        return self._definition().offsets(predict, self._input(x), guide, offset, mask, flow)
 
 
-class _Deformable(options.DeformOptions, _Predicting):
-    def _definition(self) -> deformable.DeformConv | transposed.DeformConvTranspose:
-        raise NotImplementedError
+@dataclass(eq=False, repr=False)
+class _DeformConv(options.DeformOptions, _Predicting, _Conv):
+    _family = argument_texts.CONVOLUTION
+
+    def _definition(self) -> deformable.DeformConv:
+        return deformable.DeformConv(self, self._arguments())
+
+    @offsets_by_keyword("x")
+    def __call__(
+        self,
+        x: ArrayLike,
+        out_sharding: Any = None,
+        *,
+        guide: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        flow: ArrayLike | None = None,
+    ) -> jax.Array:
+        """Convolves `x`, with offsets that are predicted unless the caller gives them.
+
+        Returns:
+            `(*batch, *out, out_features)`.
+        """
+        definition = self._definition()
+        offsets = self._offsets(x, guide, offset, mask, flow)
+        return _sharded(definition.apply(*self._operands(x), offsets), out_sharding)
+
+    def offsets(
+        self,
+        x: ArrayLike,
+        *,
+        guide: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        flow: ArrayLike | None = None,
+    ) -> OffsetAndMask:
+        """The offset and the mask that a call with these arguments uses, for plots and regularisers.
+
+        Returns:
+            The offset, `(*batch, *out, G, K, n)`, and the mask, `(*batch, *out, G, K)` or None.
+        """
+        return self._offsets(x, guide, offset, mask, flow)
+
+
+@dataclass(eq=False, repr=False)
+class _DeformConvTranspose(options.DeformOptions, _Predicting, _ConvTranspose):
+    _family = argument_texts.TRANSPOSED
+
+    def _definition(self) -> transposed.DeformConvTranspose:
+        return transposed.DeformConvTranspose(self, self._arguments(), transpose_kernel=self.transpose_kernel)
 
     @offsets_by_keyword("x")
     def __call__(
@@ -213,7 +261,7 @@ class _Deformable(options.DeformOptions, _Predicting):
         offset: ArrayLike | None = None,
         mask: ArrayLike | None = None,
     ) -> jax.Array:
-        """Convolves `x`, with offsets that are predicted unless the caller gives them.
+        """Upsamples `x`, with offsets that are predicted unless the caller gives them.
 
         Returns:
             `(*batch, *out, out_features)`.
@@ -233,25 +281,9 @@ class _Deformable(options.DeformOptions, _Predicting):
         """The offset and the mask that a call with these arguments uses, for plots and regularisers.
 
         Returns:
-            The offset, `(*batch, *grid, G, K, n)`, and the mask, `(*batch, *grid, G, K)` or None.
+            The offset, `(*batch, *in, G, K, n)`, and the mask, `(*batch, *in, G, K)` or None.
         """
         return self._offsets(x, guide, offset, mask)
-
-
-@dataclass(eq=False, repr=False)
-class _DeformConv(_Deformable, _Conv):
-    _family = argument_texts.CONVOLUTION
-
-    def _definition(self) -> deformable.DeformConv:
-        return deformable.DeformConv(self, self._arguments())
-
-
-@dataclass(eq=False, repr=False)
-class _DeformConvTranspose(_Deformable, _ConvTranspose):
-    _family = argument_texts.TRANSPOSED
-
-    def _definition(self) -> transposed.DeformConvTranspose:
-        return transposed.DeformConvTranspose(self, self._arguments(), transpose_kernel=self.transpose_kernel)
 
 
 class DeformConv1D(_DeformConv):

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax2onnx.plugins.plugin_system import PrimitiveLeafPlugin, register_primitive
 
-from jax_deform._core import regions
+from jax_deform._core import atlas, regions
 from jax_deform._core.arguments import is_static
 from jax_deform._core.arrays import accumulation_dtype
 from jax_deform._core.call import Accuracy, Call, GatherOperands, Gradients
@@ -56,7 +56,8 @@ class _Forward(PrimitiveLeafPlugin):
             own = own if may_be_shared and math.prod(own) == 1 else batch
             return array.broadcast_to(*own, *example).reshape(math.prod(own), *example)
 
-        arrays = Gradients.of(variables)  # With None for the operands that this operation lacks.
+        # A pyramid's first map stands for it. Only `_pool_by_points` takes several, and reads them by itself.
+        arrays = Gradients.of(variables)._replace(x=jax.tree.leaves(variables.x)[0])
         sampled = Sampled(*map(examples, arrays[:3]))
         kernel, bias = (examples(variable, may_be_shared=True) for variable in (arrays.kernel, arrays.bias))
         if name == "pool":
@@ -64,7 +65,7 @@ class _Forward(PrimitiveLeafPlugin):
                 y = _roi_align.pool(call.geometry, call.pooling, sampled.x, sampled.offset, examples(variables.grid))
             else:
                 y = _pool_by_points(graph, eqn)
-            if not is_static(*(sizes := call.geometry.levels[0])):
+            if not is_static(*(sizes := _extent(call))):
                 y *= guarded(sizes, graph.constant(1, y.dtype))
         elif name == "gather":
             channels = math.prod(sampled.x.shape[1 + len(of.operation.pixels.of_x) :])
@@ -77,17 +78,29 @@ class _Forward(PrimitiveLeafPlugin):
         graph.bind(result, y)
 
 
+def _extent(call: Call) -> tuple[int, ...]:
+    """The sizes of the map that is pooled from, or of a rectangle that holds any atlas of its maps."""
+    return tuple(map(sum, zip(*call.geometry.levels, strict=True)))
+
+
 def _check(name: str, call: Call, result_shape: tuple) -> None:
     if name == "conv_transpose":
         raise NotImplementedError("deform_conv_transpose and the DeformConvTranspose layers cannot be exported to ONNX")
+    if name == "splat":
+        raise NotImplementedError("jax_deform.splat cannot be exported to ONNX, and nor can splat_points")
     if name not in ("gather", "conv", "plain_conv", "pool"):
         raise NotImplementedError(f"jax_deform.{name} cannot be exported to ONNX")
     if any(call.geometry.derivatives):
         raise NotImplementedError(_NO_DERIVATIVES)
-    if name == "pool" and not may_be_short(sizes := call.geometry.levels[0]):
+    if name == "pool" and not may_be_short(sizes := _extent(call)):
         raise NotImplementedError(
             f"pooling from a map of {sizes} pixels cannot be exported to ONNX: on an axis of over {LONGEST_AXIS},"
             " runtimes round a box's float32 positions too differently from JAX"
+        )
+    if call.pooling and call.pooling.adaptive and len(call.geometry.levels) > 1:
+        raise NotImplementedError(
+            "deform_roi_align on a pyramid cannot be exported to ONNX with a sampling_ratio that adapts: pass"
+            " sampling_ratio=2"
         )
     if 0 in result_shape:
         raise ValueError(
@@ -99,13 +112,13 @@ def _check(name: str, call: Call, result_shape: tuple) -> None:
 def _pool_by_points(graph: Graph, eqn: Any) -> Tensor:
     """Converts the JAX program that lists each bin's samples and gathers them, as the "xla" back end does."""
     of = eqn.params["of"]
-    geometry, pooling = of.operation.call.geometry, of.operation.call.pooling
-    side = pooling.samples[0]
-    # A bin's image, or its group of channels, is a position on a third axis. GridSample would mix in the next one.
-    accuracy: Accuracy = "usual" if pooling.planes == 1 else "exact_positions"
 
     def pool(*arrays: jax.Array) -> jax.Array:
-        bins = of.inputs(arrays).operands
+        call, bins = atlas.on_atlas(of.operation.call, of.inputs(arrays).operands)
+        assert call.pooling is not None
+        geometry, pooling, side = call.geometry, call.pooling, call.pooling.samples[0]
+        # Where x holds several maps, GridSample's rounding would mix the next one into a bin's own.
+        accuracy: Accuracy = "usual" if pooling.planes == 1 and not pooling.atlas else "exact_positions"
         points = GatherOperands(bins.x, *regions.as_points(pooling, geometry, bins, side))
         at_points = regions.point_geometry(pooling, geometry, geometry.output_pixels, side)
         means = gather(at_points, points, implementation=None, reproducible=False, accuracy=accuracy)

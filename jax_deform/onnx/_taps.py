@@ -63,7 +63,7 @@ def reach(geometry: Geometry) -> int:
 def _start(graph: Graph, geometry: Geometry, axis: int) -> Tensor:
     """As `Geometry.tap_coordinates`, without a table of the output's size in the file."""
     if geometry.strides[axis] == 0:  # Free points, whose offsets are their positions.
-        return graph.constant(0, np.int64)
+        return graph.constant(-geometry.pad_low[axis], np.int64)
     outputs = geometry.output_shape[axis]
     windows = graph.arange(outputs).reshape(outputs, *[1] * (geometry.rank - axis + 1))
     taps = np.indices(geometry.kernel_shape)[axis].ravel() * geometry.dilation[axis]

@@ -119,6 +119,6 @@ def test_errors_speak_in_the_callers_layout(call, message):
 
 
 def test_the_module_shows_only_its_functions():
-    loaders = ["convert_torch_state", "load_torch_state"]
-    public = sorted([*loaders, "dcnv3", "dcnv4", "deform_conv2d", "grid_sample", "map_coordinates", "roi_align"])
+    loaders, grids = ["convert_torch_state", "load_torch_state"], ["affine_grid", "grid_sample"]
+    public = sorted([*loaders, *grids, "dcnv3", "dcnv4", "deform_conv2d", "map_coordinates", "roi_align"])
     assert dir(compat) == sorted(name for name in vars(compat) if not name.startswith("_")) == public

@@ -108,7 +108,6 @@ def test_cval_may_be_traced():
     ("shape", "dtype", "coordinates"),
     [
         ((2,) * 4, "float32", "float32"),
-        ((4,), "complex64", "float32"),
         ((4,), "int32", "int32"),
         ((4,), "int32", "float16"),
     ],
@@ -130,8 +129,8 @@ def test_symbolic_sizes_go_to_jax():
 @pytest.mark.parametrize(
     ("changes", "error", "words"),
     [
-        ({"order": 3}, NotImplementedError, "order"),
-        ({"mode": "edge"}, NotImplementedError, "mode edge"),
+        ({"order": 6}, ValueError, "order must be"),
+        ({"mode": "edge"}, ValueError, "mode must be one of"),
         ({"coordinates": [0.5]}, ValueError, "coordinates must"),
         ({"cval": [1, 2]}, ValueError, "cval must be a scalar"),
         ({"implementation": "cuda"}, ValueError, "implementation must"),

@@ -17,6 +17,7 @@ BUFFERS = {
     "mask": ABSENT,
     "grid": np.float32([[[2, 2, 2, 2, 0, 0, 1]]]),
     "cotangent": ABSENT,
+    "earlier": ABSENT,
     "y": np.zeros((1, 1, 2), np.float32),
     "dx": ABSENT,
     "doffset": ABSENT,
@@ -30,8 +31,8 @@ ATTRIBUTES = Geometry.points([(2, 3)], 1, (1,)).attributes() | POOLING.attribute
 def call(**changes):
     buffers = [changes.get(name, array) for name, array in BUFFERS.items()]
     attributes = {name: np.array(changes.get(name, value), np.int64) for name, value in ATTRIBUTES.items()}
-    types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in buffers[5:]]
-    return np.asarray(jax.ffi.ffi_call("jax_deform_cpu_pool_forward", types)(*buffers[:5], **attributes)[0])
+    types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in buffers[6:]]
+    return np.asarray(jax.ffi.ffi_call("jax_deform_cpu_pool_forward", types)(*buffers[:6], **attributes)[0])
 
 
 def test_a_consistent_call():

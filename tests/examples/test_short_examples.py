@@ -18,7 +18,8 @@ def test_pretrained_resnet_gives_the_same_classes_in_onnxruntime(load_example, t
 
     example, path = load_example("deformable_resnet"), tmp_path / "resnet.onnx"
     weights = example.load_file(example.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    model = example.make_deformable(example.plain_resnet(weights))
+    model = example.plain_resnet(weights)
+    assert len(example.make_deformable(model, example.is_late_3x3)) == 12
     model.layer2[0].conv1.predictor.bias[...] += 0.3  # So that some taps move.
     example.write_onnx(model, path)
     images = np.concatenate([example.portrait(), example.portrait(0.5)])
@@ -29,12 +30,12 @@ def test_pretrained_resnet_gives_the_same_classes_in_onnxruntime(load_example, t
 
 
 @pytest.mark.training
-def test_guided_layer_recovers_the_motion_between_frames(load_example, tmp_path):
-    before, after = load_example("align_frames").main(tmp_path / "frames.png")
-    assert before.motion > 1.5
-    assert after.motion < 0.3
-    assert after.colour < before.colour / 5
-    assert imread(tmp_path / "frames.png").std() > 0
+def test_a_deformable_layer_colours_a_real_stereo_view_better_than_plain_ones(load_example, tmp_path):
+    results = load_example("stereo_colour").main(["--steps", "400", "--picture", str(tmp_path / "stereo.png")])
+    deformable = results["deformable 3×3"]
+    assert deformable.psnr > max(results["plain 3×3"].psnr, results["plain 1×21"].psnr) + 1.5
+    assert deformable.disparity_error < 1
+    assert imread(tmp_path / "stereo.png").std() > 0
 
 
 def test_panorama_windows_keep_their_shape_on_the_sphere(load_example, tmp_path):

@@ -206,5 +206,6 @@ def test_haikus_mixed_precision_policy():
 
 @pytest.mark.parametrize("module", [jax_deform.nnx, jax_deform.linen, jax_deform.haiku], ids=FRAMEWORKS)
 def test_each_module_shows_the_layers_and_nothing_else(module):
-    assert dir(module) == sorted(name for name in vars(module) if not name.startswith("_")) == sorted(LAYERS)
+    names = sorted([*LAYERS, *(["make_deformable", "predictor_filter"] if module is jax_deform.nnx else [])])
+    assert dir(module) == sorted(name for name in vars(module) if not name.startswith("_")) == names
     assert all("*batch" in getattr(module, name).__doc__ for name in LAYERS)

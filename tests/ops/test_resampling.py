@@ -1,7 +1,5 @@
 """What is particular to `resample`, `warp` and attention's variants."""
 
-import re
-
 import numpy as np
 import pytest
 from support import operators as op
@@ -66,11 +64,9 @@ def test_attention_reads_the_centre_of_a_volume(implementation):
 
 
 @pytest.mark.parametrize("size", [(4, 5), (3, 4, 2)], ids=str)
-def test_the_error_for_a_list_of_points_shows_the_reshape_that_mends_it(size):
+def test_the_error_for_a_list_of_points_names_the_function_that_takes_it(size):
     case = op.sample(size=size, groups=1, points=1).replace(weights=None)
     x, points = case.arrays["x"], case.arrays["positions"][:, :, 0, 0]
-    with pytest.raises(ValueError, match="positions must have shape") as error:
+    with pytest.raises(ValueError, match=r"positions must have shape.*use sample_points"):
         jax_deform.resample(x, points)
-    passed, taken = re.search("For a list of points, pass (.+) and take (.+)", str(error.value)).groups()
-    result = jax_deform.resample(x, eval(passed, {"positions": points}))
-    assert_close(eval(taken, {"result": result}), case.analytic()[0])
+    assert_close(jax_deform.sample_points(x, points), case.analytic()[0])

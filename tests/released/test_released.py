@@ -12,6 +12,7 @@ from layers.harness import assert_close
 from released import record
 from released.cases import CASES
 
+import jax_deform.linen
 import jax_deform.nnx
 from jax_deform._layers import options
 
@@ -51,7 +52,7 @@ def test_each_release_in_the_changelog_has_a_file_with_just_its_cases():
         assert _checkpoints(version).keys() == CASES[version].keys(), version
 
 
-@pytest.mark.parametrize("name", jax_deform.nnx.__all__)
+@pytest.mark.parametrize("name", jax_deform.linen.__all__)
 def test_every_layer_and_option_has_a_case(name):
     """Layers that inherit an option from the same class share its maths, so one case serves them all."""
     assert name in {case.layer for case in _ALL_CASES}

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from jax_deform._core import interpolation
 from jax_deform._core.arguments import is_static
-from jax_deform._core.arrays import accumulation_dtype, constant
+from jax_deform._core.arrays import accumulation_dtype
 from jax_deform._core.call import Call, Gradients, PlainConvOperands
+from jax_deform._core.padding import padded
 
 
 def conv(call: Call, operands: PlainConvOperands, y: ShapeDtypeStruct) -> Array:
@@ -67,7 +67,7 @@ def _convolve_image(call: Call, x: Array, kernel: Array) -> Array:
         if boundary == "zeros" and _xla_can_pad(span, low, high):
             pads.append((low, high))
         else:
-            image = _padded(image, axis, boundary, low, high)
+            image = padded(image, axis, boundary, low, high)
             pads.append((0, 0))
     axes = "DHW"[-geometry.rank :]
     return lax.conv_general_dilated(
@@ -89,30 +89,3 @@ def _xla_can_pad(span: int, low: int, high: int) -> bool:
     no more than that crop.
     """
     return is_static(low, high) and 0 <= low < span and 0 <= high < span
-
-
-def _padded(image: Array, axis: int, boundary: str, low: int, high: int) -> Array:
-    """A slice does the cropping, because XLA may fold a negative `lax.pad` back into the convolution."""
-    size = image.shape[axis]
-
-    def outside(start: int, count: int) -> Array:
-        if boundary == "zeros":
-            return jnp.zeros_like(image, shape=(*image.shape[:axis], count, *image.shape[axis + 1 :]))
-        period = interpolation.period(boundary, size)
-        # Past the edge, pixels recur. Their copies are tiled, because a tile's gradient is a far better sum than a
-        # scatter's.
-        recurrence = period if interpolation.repeats(boundary) else 1
-        distinct = min(count, recurrence) if is_static(count, recurrence) else count
-        positions = lax.iota(jnp.int32, distinct) + constant(start, jnp.int32)
-        pixels = interpolation.pixel_at(boundary, positions, constant(size, jnp.int32), constant(period, jnp.int32))
-        part = jnp.take(image, pixels, axis, mode="clip")
-        if distinct == count:
-            return part
-        tiles = [-(-count // distinct) if other == axis else 1 for other in range(image.ndim)]
-        return lax.slice_in_dim(jnp.tile(part, tiles), 0, count, axis=axis)
-
-    if not is_static(low, high):  # Only "SAME" and "SAME_LOWER" pad by symbolic amounts, and they never crop.
-        return jnp.concatenate([outside(-low, low), image, outside(size, high)], axis)
-    before, after = max(low, 0), max(high, 0)
-    image = jnp.concatenate([outside(-before, before), image, outside(size, after)], axis)
-    return lax.slice_in_dim(image, max(-low, 0), image.shape[axis] + min(high, 0), axis=axis)

@@ -84,6 +84,7 @@ class Bin {
     const double plane = Coordinate(p_.grid, grid_ + kGridPlane);
     return plane >= 0 && plane < p_.planes ? static_cast<int>(plane) : 0;
   }
+  bool is_own() const { return Coordinate(p_.grid, grid_ + kGridPlane) != kOtherCall; }
   Steps Along(int axis, int group) const {
     const auto field = [&](int name) { return Coordinate(p_.grid, grid_ + name + axis); };
     const double count = field(kGridCount);

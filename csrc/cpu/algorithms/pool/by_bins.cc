@@ -66,6 +66,7 @@ class ByBins {
   }
 
   void Average(const Starts& starts, int64_t number, const Bin& bin, int64_t plane, Scratch<T>& s) const {
+    if (!bin.is_own()) return;
     for (int group = 0, c = 0; group < p_.groups; ++group, c += width_) {
       const T scale = s.Find(bin, group) * static_cast<T>(bin.Mask(group));
       if (scale != scale) {
@@ -83,12 +84,13 @@ class ByBins {
   }
 
   void Differentiate(const Starts& starts, int64_t number, const Bin& bin, int64_t plane, Scratch<T>& s) const {
-    ReadCotangent(starts, number, s);
+    if (bin.is_own()) ReadCotangent(starts, number, s);
     T* const doffset = p_.doffset ? static_cast<T*>(p_.doffset.At(starts.doffset)) : nullptr;
     T* const dmask = p_.dmask ? static_cast<T*>(p_.dmask.At(starts.dmask)) : nullptr;
     for (int group = 0, c = 0; group < p_.groups; ++group, c += width_) {
       const T scale = s.Find(bin, group, doffset != nullptr), mask = static_cast<T>(bin.Mask(group));
       const auto gradient = [&](AxisPixels<T> rows, AxisPixels<T> columns) {
+        if (!bin.is_own()) return T{0};
         if (scale != scale) return scale;
         Sum(rows, columns, plane + c, scale, s.sums, s.totals);
         return loops_.dot(s.sums, s.cotangent + c, width_);
@@ -117,7 +119,7 @@ class ByBins {
           for (int64_t number = sweep; number < p_.bins; number += sweeps_) {
             const Bin bin(p_, starts, number);
             const int64_t top = int64_t{bin.plane()} * p_.shape[0];
-            if (top >= end || top + p_.shape[0] <= begin) continue;
+            if (!bin.is_own() || top >= end || top + p_.shape[0] <= begin) continue;
             SpreadBin(starts, number, bin, start + top * row_stride_, begin - top, end - top, scratch_[worker]);
           }
         }

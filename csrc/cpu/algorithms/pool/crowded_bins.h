@@ -55,7 +55,7 @@ class CrowdedBins {
   void ForEachTerm(int64_t first_image, int64_t number, int group, Scratch<T>& scratch, const Body& body) const {
     const Bin bin(p_, Starts(p_, first_image + number / p_.bins), number % p_.bins);
     const T mean = scratch.Find(bin, group), scale = mean * static_cast<T>(bin.Mask(group));
-    if (mean != mean) return;
+    if (!bin.is_own() || mean != mean) return;
     const Index row_keys = Index{p_.shape[1]} * p_.groups;
     const int64_t first = p_.dx.Start(first_image) / width_ + Index{bin.plane()} * p_.shape[0] * row_keys + group;
     ForEachPixel(Region<T>{scratch.rows.values(), scratch.columns.values(), row_keys, p_.groups, 1},
