@@ -12,8 +12,9 @@ from jax_deform._ops.correlation import deform_correlate
 from jax_deform._ops.depth import depth_deform_conv
 from jax_deform._ops.panorama import equi_conv, equi_offsets
 from jax_deform._ops.points import sample_points, splat_points
+from jax_deform._ops.psroi_pool import deform_psroi_pool
 from jax_deform._ops.resample import resample, splat, warp
-from jax_deform._ops.roi import deform_psroi_pool, deform_roi_align
+from jax_deform._ops.roi_align import deform_roi_align
 from jax_deform._ops.sampling import deform_aggregate, deform_sample
 from jax_deform._ops.splines import spline_coefficients
 from jax_deform._ops.window import sampling_positions

@@ -22,8 +22,9 @@ from jax_deform._layers.arrays import as_image
 from jax_deform._layers.definition import Definition
 from jax_deform._layers.options import PoolingOptions, PSRoIOptions, RoIAlignOptions
 from jax_deform._layers.sublayers import LECUN_NORMAL, ZEROS, Dense, RunSublayer, Sublayer, with_whole_features
+from jax_deform._ops.psroi_pool import deform_psroi_pool
 from jax_deform._ops.pyramid import check_one_map_per_scale, check_single_map
-from jax_deform._ops.roi import deform_psroi_pool, deform_roi_align
+from jax_deform._ops.roi_align import deform_roi_align
 
 
 @dataclass(frozen=True)

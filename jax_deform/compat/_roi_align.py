@@ -13,7 +13,7 @@ from jax_deform._core.arrays import Batch, accumulation_dtype, constant, paramet
 from jax_deform._core.compilation import one_program
 from jax_deform._core.limits import LARGEST_FLOAT32_INTEGER, MAX_PIXELS, check_limit
 from jax_deform._core.nans import nan_unless
-from jax_deform._ops.roi import align_regions
+from jax_deform._ops.roi_align import align_regions
 
 
 def roi_align(
