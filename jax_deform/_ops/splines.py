@@ -7,8 +7,9 @@ That is parallel, stable in float32, and right for every boundary and size once 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -41,19 +42,45 @@ def margins(degree: int, dtype: np.dtype, boundary: Sequence[str]) -> list[int]:
     return [0 if repeats(name) else len(_response(degree, dtype)) - 1 for name in boundary]
 
 
+def _weighted_sum(response: tuple[float, ...], shifted: Callable[[int], Array]) -> Array:
+    """Of `shifted(step)` for each step within the response's reach. The smallest terms are added first."""
+    steps = sorted(range(1 - len(response), len(response)), key=abs, reverse=True)
+    terms = [response[abs(step)] * shifted(step) for step in steps]
+    return sum(terms[1:], terms[0])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _convolved(response: tuple[float, ...], axis: int, x: Array) -> Array:
+    """`x` convolved along one axis, which loses the response's reach at each end."""
+    reach, size = len(response) - 1, x.shape[axis]
+    # Without a barrier, XLA would compute `x` again for each term of the sum.
+    x = lax.optimization_barrier(x)
+    return _weighted_sum(response, lambda step: lax.slice_in_dim(x, reach + step, size - reach + step, axis=axis))
+
+
+@_convolved.defjvp
+def _convolved_jvp(response: tuple[float, ...], axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The same sum, of padded copies in place of slices.
+
+    XLA adds slices several times faster than padded arrays, and each is the other's transpose. So this way round, the
+    gradient is a sum of slices too.
+    """
+    (x,), (tangent,), reach = primals, tangents, len(response) - 1
+
+    def shifted(step: int) -> Array:
+        amounts = [(reach + step, reach - step, 0) if other == axis else (0, 0, 0) for other in range(x.ndim)]
+        return lax.pad(tangent, tangent.dtype.type(0), amounts)
+
+    whole = lax.optimization_barrier(_weighted_sum(response, shifted))
+    return _convolved(response, axis, x), lax.slice_in_dim(whole, 2 * reach, x.shape[axis], axis=axis)
+
+
 def prefiltered(x: Array, first_axis: int, degree: int, boundary: Sequence[str], fill: Array | None = None) -> Array:
     """The coefficients of `x` and its `margins`, in the dtype of `x`. The spatial axes start at `first_axis`."""
     response = _response(degree, x.dtype)
-    reach = len(response) - 1
     for axis, (name, margin) in enumerate(zip(boundary, margins(degree, x.dtype, boundary), strict=True), first_axis):
-        size = x.shape[axis] + 2 * margin
-        # Without the barrier, XLA would filter the last axis again for each pixel that this one reads.
-        wide = lax.optimization_barrier(padded(x, axis, name, margin + reach, margin + reach, fill))
-        terms = [
-            response[abs(step)] * lax.slice_in_dim(wide, reach + step, reach + step + size, axis=axis)
-            for step in sorted(range(-reach, reach + 1), key=abs, reverse=True)  # The smallest are added first.
-        ]
-        x = sum(terms[1:], terms[0])
+        width = margin + len(response) - 1
+        x = _convolved(response, axis, padded(x, axis, name, width, width, fill))
     # If XLA fused the last axis's sum with the reshape that follows, it would compute that sum without vectors.
     return lax.optimization_barrier(x)
 

@@ -212,6 +212,8 @@ def test_map_coordinates_takes_integer_coordinates_booleans_and_a_fractional_cva
     x = np.arange(5, dtype=np.int32)
     assert compat.map_coordinates(x, [[2, 2**30 + 3]], 3, "wrap").tolist() == [2, (2**30 + 3) % 5]
     assert compat.map_coordinates(x, [[-40, 3]], 3, cval=7.9).tolist() == [8, 3]
+    with jax.enable_x64():
+        assert (compat.map_coordinates(x + 2**28, [x], 3, "mirror") == x + 2**28).all()
     assert compat.map_coordinates(x > 2, [[1.3, 2.3, 2.7]], 3).tolist() == [False, False, True]
 
 
