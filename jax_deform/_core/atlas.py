@@ -46,8 +46,12 @@ def maps_of(call: Call, x: Array) -> Pyramid:
 
 
 def _grown(image: Array, height: int, width: int) -> Array:
-    amounts = [(0, height - image.shape[-3]), (0, width - image.shape[-2]), (0, 0)]
-    return jnp.pad(image, [(0, 0)] * (image.ndim - 3) + amounts)
+    """Zeros are concatenated, because jax2onnx cannot pad by a dynamic amount."""
+    for axis, size in ((image.ndim - 3, height), (image.ndim - 2, width)):
+        if size != image.shape[axis]:
+            shape = (*image.shape[:axis], size - image.shape[axis], *image.shape[axis + 1 :])
+            image = jnp.concatenate([image, jnp.zeros(shape, image.dtype)], axis)
+    return image
 
 
 def _flat(image: Array) -> Array:

@@ -26,6 +26,8 @@ from jax_deform._ops.attention import (
 
 
 class MultiScaleDeformAttention(Definition):
+    projections = ("value_proj", "output_proj")
+
     def __init__(self, options: AttentionOptions, precision: lax.PrecisionLike) -> None:
         super().__init__(options, precision)
         self.features = integer("features", options.features)

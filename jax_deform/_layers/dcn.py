@@ -25,6 +25,7 @@ from jax_deform._layers.sublayers import (
 
 class DCNBlock(Definition, DCNWindow):
     project = True
+    projections = ("input_proj", "value_proj", "output_proj")
 
     def __init__(self, options: DCNOptions, precision: lax.PrecisionLike) -> None:
         Definition.__init__(self, options, precision)

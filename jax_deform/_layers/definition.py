@@ -18,6 +18,8 @@ class OperatorKeywords(TypedDict):
 class Definition:
     """A layer's maths, without its parameters. Building a definition checks the layer's options."""
 
+    projections: tuple[str, ...] = ()  # The sublayers that the values which the layer reads pass through.
+
     def __init__(self, options: CommonOptions, precision: lax.PrecisionLike) -> None:
         self.implementation = checked_implementation(options.implementation)
         self.reproducible = flag("reproducible", options.reproducible)
@@ -37,5 +39,5 @@ class Definition:
         return {}
 
     def predictor_names(self, in_features: int) -> list[str]:
-        """The sublayers that only decide where and how strongly the layer reads. The others carry what it reads."""
-        return [name for name in self.sublayers(in_features) if name not in ("input_proj", "value_proj", "output_proj")]
+        """The sublayers that only decide where and how strongly the layer reads."""
+        return [name for name in self.sublayers(in_features) if name not in self.projections]

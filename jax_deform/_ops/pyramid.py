@@ -1,7 +1,7 @@
 """Checks a feature pyramid, and chooses the level that each box is pooled from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,8 @@ _LEEWAY = 1e-6  # In levels. It keeps a box that lies exactly between two levels
 
 
 def check_one_map_per_scale(x: Any, scales: Sequence[Any]) -> None:
+    if isinstance(x, Mapping):
+        raise TypeError("x must be a list or tuple of maps, in the order of spatial_scale: pass list(x.values())")
     if not isinstance(x, list | tuple):
         raise TypeError(
             f"with a sequence as spatial_scale, x must be a list or tuple of maps, got {type(x).__name__}: for a single"

@@ -78,6 +78,8 @@ def map_coordinates(
         return ndimage.map_coordinates(image, axes, order, mode, cval)  # It also raises JAX's own errors.
     if np.ndim(cval) != 0:
         raise ValueError(f"cval must be a scalar, got shape {np.shape(cval)}")
+    if jnp.iscomplexobj(cval) and not jnp.iscomplexobj(image):
+        raise TypeError(f"cval must be real for an input of {image.dtype}, got {cval!r}")
     # JAX converts cval to the image's dtype, and SciPy does not round it.
     keeps_dtype = method in _JAX_METHODS or jnp.issubdtype(image.dtype, jnp.inexact)
     fill = _fill(on_host(cval), image.dtype if keeps_dtype else jnp.result_type(float)) if mode == "constant" else None
@@ -162,6 +164,8 @@ def _sample(
     reproducible: bool,
 ) -> Array:
     dtype = accumulation_dtype(image.real, *axes)
+    if method not in _JAX_METHODS and _is_integer(image) and image.itemsize > 2:
+        dtype = jnp.result_type(float)  # With x64, a spline keeps the digits of wide integers, as SciPy's does.
     along_axes = [
         _positions(whole_examples(axis, 0), size, method, boundary).astype(dtype)
         for axis, size in zip(axes, image.shape, strict=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
+from jax_deform._core.arrays import FLOAT_DTYPES
 from jax_deform._layers.options import DeformOptions
 from jax_deform._layers.sublayers import ZEROS
 from jax_deform.nnx._convolutions import DeformConv1D, DeformConv2D, DeformConv3D
@@ -33,14 +34,12 @@ def _is_node(value: Any) -> bool:
 
 
 def _places(parent: nnx.Pytree, path: Path = (), ancestors: tuple[nnx.Pytree, ...] = ()) -> Iterator[_Place]:
-    """Every appearance of every module outside our layers. `nnx.iter_modules` lists a shared module only once."""
-    if isinstance(parent, Layer):
-        return
+    """Every appearance of every module. `nnx.iter_modules` lists a shared module only once."""
     ancestors += (parent,)
     for attribute, value in vars(parent).items():
         for keys, child in jax.tree.leaves_with_path(value, is_leaf=_is_node):
             if isinstance(child, nnx.Pytree) and not any(child is ancestor for ancestor in ancestors):
-                own_path = (*path, int(attribute) if attribute.isdecimal() else attribute, *map(_name, keys))
+                own_path = (*path, int(attribute) if isinstance(parent, nnx.List) else attribute, *map(_name, keys))
                 yield _Place(own_path, child, ancestors, attribute)
                 yield from _places(child, own_path, ancestors)
 
@@ -91,7 +90,11 @@ def make_deformable(
         raise TypeError(f"where must be a function of a path and an nnx.Conv, or None, got {where!r}")
     if unknown := sorted(options.keys() - set(_OPTIONS)):
         raise TypeError(f"make_deformable() takes the options {', '.join(_OPTIONS)}, got {', '.join(unknown)}")
-    places = [place for place in _places(model) if isinstance(place.module, nnx.Conv)]
+    places = [
+        place
+        for place in _places(model)
+        if isinstance(place.module, nnx.Conv) and not any(isinstance(each, Layer) for each in place.ancestors)
+    ]
     chosen = {id(place.module) for place in places if (where or _has_several_taps)(place.path, place.module)}
     places = [place for place in places if id(place.module) in chosen]
 
@@ -106,11 +109,20 @@ def make_deformable(
             ) from None
     for place in places:
         parent = place.ancestors[-1]
-        value = jax.tree.map(
-            lambda node: layers.get(id(node), node), getattr(parent, place.attribute), is_leaf=_is_node
-        )
-        setattr(parent, place.attribute, value)
+        setattr(parent, place.attribute, _swapped(getattr(parent, place.attribute), layers))
     return [place.path for place in places]
+
+
+def _swapped(value: Any, layers: dict[int, Layer]) -> Any:
+    """`value` with the new layers in it. Dicts and lists change in place, since JAX would sort a dict's keys."""
+
+    def swap(item: Any) -> Any:
+        if isinstance(item, dict | list):
+            for key in list(item) if isinstance(item, dict) else range(len(item)):
+                item[key] = _swapped(item[key], layers)
+        return layers.get(id(item), item)
+
+    return jax.tree.map(swap, value, is_leaf=lambda item: _is_node(item) or isinstance(item, dict | list))
 
 
 def _has_several_taps(path: Path, conv: nnx.Conv) -> bool:
@@ -128,6 +140,8 @@ def _deformable(place: _Place, options: dict[str, Any]) -> Layer:
         raise ValueError(f"it has {rank} spatial axes, and deformable layers have 1, 2 or 3")
     if conv.kernel.shape[: -rank - 2]:
         raise ValueError(f"its parameters are stacked, with a kernel of shape {conv.kernel.shape}")
+    if conv.kernel.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"its kernel is {conv.kernel.dtype}, and deformable layers take only real floats")
     fields = {field.name for field in dataclasses.fields(_LAYERS[rank])} - set(_OPTIONS)
     settings = {name: getattr(conv, name) for name in fields}
     # The initial kernel and bias are dropped, so their initialisers and keys do not matter.
@@ -145,8 +159,9 @@ class _ParametersUnder:
     prefixes: frozenset[Path]
 
     def __call__(self, path: Path, variable: Any) -> bool:
-        is_under = any(path[:length] in self.prefixes for length in range(len(path)))
-        return is_under and nnx.filterlib.OfType(nnx.Param)(path, variable)
+        # `nnx.Optimizer` hands Optax bare arrays in place of the parameters, and a label function must match those.
+        is_other_state = isinstance(variable, nnx.Variable) and not isinstance(variable, nnx.Param)
+        return not is_other_state and any(path[:length] in self.prefixes for length in range(len(path)))
 
 
 def predictor_filter(model: nnx.Module) -> Callable[[Path, Any], bool]:

@@ -133,6 +133,7 @@ def test_symbolic_sizes_go_to_jax():
         ({"mode": "edge"}, ValueError, "mode must be one of"),
         ({"coordinates": [0.5]}, ValueError, "coordinates must"),
         ({"cval": [1, 2]}, ValueError, "cval must be a scalar"),
+        ({"cval": 1j}, TypeError, "cval must be real"),
         ({"implementation": "cuda"}, ValueError, "implementation must"),
     ],
 )

@@ -10,6 +10,7 @@ from jax import NamedSharding, ShapeDtypeStruct
 from layers.catalogue import LAYERS
 from support import operators as op
 from support.checks import DTYPES
+from support.composites import COMPOSITES, POINTS
 from support.transforms import assert_no_data_moves, batch_specs
 
 from benchmarks.deviceless import compile_for_gpu, mesh
@@ -67,6 +68,13 @@ def compiled_operators(cases, implementation="native", arguments=None):
 def both_ways(build):
     """XLA compiles the kernels that the two share only once."""
     return build(reproducible=False) | {f"reproducible_{k}": each for k, each in build(reproducible=True).items()}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_splines_points_pyramids_and_affine_grids(dtype):
+    functions = {name: training(lambda pair, f=function: f(*pair)) for name, (function, _) in COMPOSITES.items()}
+    arguments = {name: (x.astype(jnp.dtype(dtype)), POINTS) for name, (_, x) in COMPOSITES.items()}
+    assert_on_kernels(compiled_together(functions, arguments), functions)
 
 
 @each_dtype

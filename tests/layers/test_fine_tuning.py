@@ -72,6 +72,31 @@ def test_where_and_options():
     assert model.predictor.offsets(X)[0].shape == (2, 6, 5, 2, 1, 2)
 
 
+def test_keys_that_are_digits_and_the_order_of_a_dict():
+    model = nnx.Sequential(nnx.Dict({"8": conv()}))
+    model.plain = nnx.data({"stem": conv(), "head": [conv()]})
+    assert set(make_deformable(model)) == {("layers", 0, "8"), ("plain", "stem"), ("plain", "head", 0)}
+    assert list(model.plain) == ["stem", "head"] and type(model.plain["head"][0]) is DeformConv2D
+    assert len(paths(nnx.state(model, predictor_filter(model)))) == 6
+
+
+def test_the_filter_finds_a_layer_inside_a_subclass_of_ours():
+    class Two(DeformConv2D):
+        pass
+
+    layer = Two(4, 4, 3, rngs=nnx.Rngs(0))
+    layer.second = DeformConv2D(4, 4, 3, rngs=nnx.Rngs(0))
+    assert len(paths(nnx.state(layer, predictor_filter(layer)))) == 4
+
+
+def test_the_filter_labels_parameters_for_optax():
+    model = nnx.Sequential(DeformConv2D(4, 4, 3, rngs=nnx.Rngs(0)))
+    is_predictor, kernel = predictor_filter(model), model.layers[0].kernel[...]
+    rates = optax.partition({True: optax.sgd(1), False: optax.sgd(0)}, lambda state: nnx.map_state(is_predictor, state))
+    nnx.Optimizer(model, rates, wrt=nnx.Param).update(model, nnx.grad(lambda model: model(X).sum())(model))
+    assert model.layers[0].predictor.kernel[...].any() and (model.layers[0].kernel[...] == kernel).all()
+
+
 def test_an_abstract_model():
     model = nnx.eval_shape(Model)
     assert len(make_deformable(model)) == 4
@@ -89,6 +114,7 @@ class Standardised(nnx.Conv):
         (lambda: nnx.WeightNorm(conv(), rngs=nnx.Rngs(0)), "inside a WeightNorm"),
         (lambda: nnx.SpectralNorm(nnx.Sequential(conv()), rngs=nnx.Rngs(0)), "inside a SpectralNorm"),
         (lambda: conv(input_dilation=2), "input_dilation must be 1"),
+        (lambda: conv(param_dtype="complex64"), "only real floats"),
         (lambda: conv((2,) * 4), "4 spatial axes"),
         (lambda: conv(conv_general_dilated=print), "conv_general_dilated must keep"),
     ],

@@ -1,4 +1,4 @@
-"""The recipes of docs/layers.md normalise a layer's own kernel, and leave its predictor alone."""
+"""The recipes of docs/fine-tuning.md normalise a layer's own kernel, and leave its predictor alone."""
 
 import re
 from pathlib import Path
@@ -17,7 +17,7 @@ _X = normal(1, 3, 4, 2)
 
 @pytest.fixture(scope="module")
 def recipes():
-    page = (Path(__file__).parents[2] / "docs/layers.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/fine-tuning.md").read_text("utf-8")
     namespace = {"__name__": __name__, "nnx": nnx, "linen": linen, "jax_deform": jax_deform}
     exec(re.search(r"normalisation\n.*?```python\n(.*?)```", page, re.DOTALL)[1], namespace)
     return namespace

@@ -149,6 +149,7 @@ def test_the_cpu_kernels_copy_no_map():
         ({"spatial_scale": 0.25}, TypeError, "pass a sequence as spatial_scale"),
         ({"maps": np.ones((2, 4, 4, 3))}, TypeError, "pass one number as spatial_scale"),
         ({"maps": np.ones((2, 4, 4, 3)), "spatial_scale": 1, "level": 0}, ValueError, "level was given with one"),
+        ({"maps": {"p2": np.ones((2, 4, 4, 3))}}, TypeError, r"pass list\(x.values\(\)\)"),
         ({"spatial_scale": SCALES[:2]}, ValueError, "as many maps, at least one, got 3 and 2"),
         ({"spatial_scale": (0.25, 0.125, 0.03125)}, ValueError, "pass level"),
         ({"spatial_scale": (0.3, 0.15, 0.075)}, ValueError, "pass level"),

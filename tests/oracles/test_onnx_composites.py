@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from flax import nnx
-from support.composites import COMPOSITES, IMAGES, POINTS, each_composite
+from support.composites import BOXES, COMPOSITES, IMAGES, POINTS, each_composite
 from support.onnx_export import Exported, export, normal
 
 import jax_deform.nnx
@@ -26,6 +26,14 @@ def test_a_spline_warp_of_any_size(boundary):
     warp = functools.partial(jax_deform.warp, method="spline3", boundary=boundary)
     model = Exported(warp, (IMAGES, normal(4, 6, 5, 2)), ("b, h, w, _",) * 2)
     model.check((normal(2, 20, 3, 2), 3 * normal(2, 20, 3, 2)))
+
+
+def test_a_pyramid_of_any_size():
+    def pool(fine, coarse, boxes):
+        return jax_deform.deform_roi_align([fine, coarse], boxes, output_size=2, spatial_scale=(1 / 8, 1 / 16))
+
+    model = Exported(pool, (IMAGES, IMAGES, BOXES), ("_, h, w, _", "_, h2, w2, _", "_, r, _"))
+    model.check((normal(4, 9, 4, 2), normal(4, 5, 7, 2), BOXES))
 
 
 def test_an_integer_spline_saturates():

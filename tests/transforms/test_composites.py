@@ -10,8 +10,10 @@ from jax import export
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from support.checks import assert_close, quick_jit
-from support.composites import POINTS, each_composite
+from support.composites import BOXES, IMAGES, POINTS, each_composite
 from support.transforms import assert_no_data_moves, each_axis_type, make_mesh, needs_four_devices
+
+import jax_deform
 
 
 def passes(function):
@@ -50,6 +52,18 @@ def test_a_sharded_batch_stays_sharded(function, x, axis_type):
         compiled = quick_jit(passes(function)).lower(*arrays).compile()
     assert_close(compiled(*arrays), quick_jit(passes(function))(x, POINTS))
     assert_no_data_moves(compiled.as_text())
+
+
+@needs_four_devices
+@pytest.mark.parametrize("sharded", ["boxes", "level"])
+def test_a_pyramid_on_an_explicit_mesh_with_one_sharded_argument(sharded):
+    def pool(arrays):
+        return jax_deform.deform_roi_align([IMAGES, -IMAGES], **arrays, output_size=1, spatial_scale=(0.1, 0.2))
+
+    arrays = {"boxes": BOXES, "offset": POINTS[:, :, None, None], "level": np.eye(4, 3, dtype=int)}
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit, a=4)):
+        y = quick_jit(pool)(arrays | {sharded: jax.device_put(arrays[sharded], P("a"))})
+    assert_close(y, pool(arrays))
 
 
 @needs_four_devices
