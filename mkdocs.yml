@@ -4,23 +4,31 @@ site_dir: build/site
 use_directory_urls: false  # So that the site opens from disk.
 
 nav:
-  - Start here: index.md
-  - Overview and installing: repository/README.md
-  - Guide:
-      - operators.md
+  - Getting started:
+      - index.md
+      - install.md
+      - tutorial.md
+  - Tasks:
       - layers.md
+      - fine-tuning.md
+      - blocks.md
+      - pooling.md
+      - warping.md
+      - recipes.md
+      - examples.md
+  - Other libraries:
       - pytorch.md
       - map-coordinates.md
-      - recipes.md
+      - equinox-keras.md
+  - Running and serving:
+      - cuda.md
+      - scaling.md
       - export.md
       - onnx.md
-      - scaling.md
-      - examples.md
       - performance.md
       - benchmarks/results.md
       - benchmarks/other-cases.md
       - benchmarks/many-cores.md
-      - cuda.md
   - Reference:
       - reference/index.md
       - reference/functions.md
@@ -29,12 +37,17 @@ nav:
       - reference/haiku.md
       - reference/compat.md
       - reference/plot.md
-  - Changelog: repository/CHANGELOG.md
-  - Developers:
-      - development.md
-      - architecture.md
-      - cpu-kernels.md
-      - cuda-kernels.md
+      - operators.md
+      - limits.md
+      - Changelog: repository/CHANGELOG.md
+  - For maintainers:
+      - maintainers/development.md
+      - maintainers/architecture.md
+      - maintainers/cpu-kernels.md
+      - maintainers/cuda-kernels.md
+      - maintainers/gpu-check.md
+      - maintainers/onnx-export.md
+      - maintainers/benchmarks.md
 
 validation:
   omitted_files: warn

@@ -123,7 +123,8 @@ def main() -> None:
     parts = [
         "# Many cores, simulated",
         f"Written by `python -m benchmarks.many_cores`: each task's least time in {args.rounds} rounds, on one of"
-        f" {hardware()}. [These are upper bounds](../performance.md#many-cores), not measurements of a large machine.",
+        f" {hardware()}. [These are upper bounds](../maintainers/benchmarks.md#many-cores), not measurements of a"
+        " large machine.",
         f"Speed-up over one core, on {' / '.join(map(str, CORES))} cores:",
         table(["", "Forward", "Forward+backward"], rows),
     ]

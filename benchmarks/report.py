@@ -50,14 +50,17 @@ _TIMES, _MEMORY = "Milliseconds, forward / forward+backward", "Temporary megabyt
 
 def _by_contender(results: Results, names: Sequence[str], fields: Sequence[str], relative: bool = False) -> str:
     def cell(row: dict[str, Figures], name: str) -> str:
-        values = [(getattr(row[name], field), getattr(row[OURS], field)) for field in fields] if name in row else []
-        return " / ".join(f"{v / ours:.2f}" if relative else f"{v:,.1f}" for v, ours in values if v is not None)
+        if name in row and relative:
+            return _joined(_speeds(row, name, OURS), 2)
+        return _joined((getattr(row[name], field) for field in fields), 1) if name in row else ""
 
     names = [name for name in names if any(cell(row, name) for row in results.values())]
     rows = [[case.name, *(cell(row, name) for name in names)] for case, row in results.items()]
     if relative:
-        means = ([statistics.geometric_mean(_ratios(results, name, field)) for field in fields] for name in names)
-        rows.append(["geometric mean", *(" / ".join(f"{mean:.2f}" for mean in pair) for pair in means)])
+        means = (
+            _geometric_means(_speeds(row, name, OURS) for row in results.values() if name in row) for name in names
+        )
+        rows.append(["geometric mean", *(_joined(pair, 2) for pair in means)])
     return table(["", *names], rows)
 
 
@@ -82,12 +85,13 @@ def _speedups(results: Results) -> str:
             if ratios := _ratios(results, name, field):
                 figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
                 rows.append([f"{title}, {name}", str(len(ratios)), *(f"{value:.2f}" for value in figures)])
-    return table(["Its time over ours", "Layers", "Geometric mean", "Lowest", "Highest"], rows)
+    return table(["Our speed beside", "Layers", "Geometric mean", "Lowest", "Highest"], rows)
 
 
-def _quotients(row: dict[str, Figures], name: str, mark: str) -> list[float]:
+def _speeds(row: dict[str, Figures], name: str, mark: str) -> list[float]:
+    """How many times faster one contender is than another, in each pass that both have."""
     pairs = ((getattr(row[name], field), getattr(row[mark], field)) for field in PASSES)
-    return [ours / theirs for ours, theirs in pairs if ours and theirs]
+    return [theirs / ours for ours, theirs in pairs if ours and theirs]
 
 
 def _joined(values: Iterable[float | None], digits: int) -> str:
@@ -97,11 +101,11 @@ def _joined(values: Iterable[float | None], digits: int) -> str:
 def _over_onednn(results: Results) -> str:
     pairs = (OURS, ONEDNN), (LAYER, ONEDNN_LAYER), (PREDICTOR, ONEDNN_PREDICTOR)
     ratios = {
-        case.name: [_quotients(row, *pair) if pair[0] in row else [] for pair in pairs] for case, row in results.items()
+        case.name: [_speeds(row, *pair) if pair[0] in row else [] for pair in pairs] for case, row in results.items()
     }
     ratios["geometric mean"] = [_geometric_means(column) for column in zip(*ratios.values(), strict=True)]
     rows = [[name, *(_joined(pair, 2) for pair in row)] for name, row in ratios.items()]
-    return table(["", "The operator over one", "The whole layer over two", "A 3×3 predictor over one"], rows)
+    return table(["", "The operator beside one", "The whole layer beside two", "A 3×3 predictor beside one"], rows)
 
 
 def _geometric_means(rows: Iterable[list[float]]) -> list[float]:
@@ -110,7 +114,7 @@ def _geometric_means(rows: Iterable[list[float]]) -> list[float]:
 
 
 def _comparisons(results: Results, with_mean: bool = False) -> str:
-    ratios = {case: _quotients(row, OURS, MARK) for case, row in results.items()}
+    ratios = {case: _speeds(row, OURS, MARK) for case, row in results.items()}
     rows = [
         [
             case.subject,
@@ -123,7 +127,7 @@ def _comparisons(results: Results, with_mean: bool = False) -> str:
     ]
     if with_mean:
         rows.append(["geometric mean", "", "", "", _joined(_geometric_means(ratios.values()), 2), ""])
-    return table(["", "Beside", "Its time", "The other's", "Ratio", "Temporary MB"], rows)
+    return table(["", "Beside", "Its time", "The other's", "Speed", "Temporary MB"], rows)
 
 
 def _among(results: Results, cases: Sequence[Any]) -> Results:
@@ -138,8 +142,8 @@ def _layers_page(results: Results) -> Iterator[str]:
     yield "With the predictor, and the predictor alone:"
     yield _by_contender(layers, [LAYER, ONEDNN_LAYER, PREDICTOR, ONEDNN_PREDICTOR], list(PASSES))
     if all(ONEDNN in row for row in layers.values()):
-        yield from ["Our time over oneDNN's direct convolutions, forward / forward+backward:", _over_onednn(layers)]
-    yield "Our time on other inputs over our time above, forward / forward+backward:"
+        yield from ["Our speed beside oneDNN's direct convolutions, forward / forward+backward:", _over_onednn(layers)]
+    yield "Our speed on other inputs, beside our own calls above, forward / forward+backward:"
     yield _by_contender(layers, VARIANTS, list(PASSES), relative=True)
     yield from ["## Memory", f"{_MEMORY}:", _by_contender(layers, [OURS, TENFOLD, LAYER, *PEERS[1:]], ["temporary_mb"])]
 
@@ -185,6 +189,7 @@ def pages(results: Results, plans: Mapping[Large, Plan], dtype: str, rounds: int
     peers = ("jax", TORCHVISION, *((ONNX, NCNN) if jax.default_backend() == "cpu" else ()))
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in peers)
     method = f"Written by `python -m benchmarks`: {dtype}, the least of {rounds} rounds, on {hardware()}; {versions}."
+    method += " A speed is the other call's time divided by the named call's, so above 1 the named call is faster."
     contents = {
         "results.md": ("Convolution layers", list(_layers_page(results))),
         "other-cases.md": ("Other operators and hard cases", [*_others_page(results), *_large_inputs(plans)]),

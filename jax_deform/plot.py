@@ -64,7 +64,7 @@ def offset_field(offset: ArrayLike, ax: Axes | None = None) -> Axes:
     """Draws an arrow from each output pixel along the mean of its offsets, to scale, with y pointing down.
 
     An arrow's colour is the mean length of those offsets, so a window that spreads without moving still shows. A
-    large field is thinned to at most 32 arrows along each axis.
+    large field is thinned to at most 32 arrows along each axis. Divide the offsets of a strided layer by its strides.
 
     Args:
         offset: One image's offsets as (dy, dx): `(Ho, Wo, G, K, 2)`, or `(Ho, Wo, 2)` for a single tap.

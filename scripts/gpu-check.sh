@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Tests the wheel in dist/ on a GPU, with no network. docs/cuda.md describes the stages, and benchmarks/gpu_check runs them.
+# Tests the wheel in dist/ on a GPU, with no network. benchmarks/gpu_check runs the stages.
+# docs/maintainers/gpu-check.md describes them.
 # Usage: scripts/gpu-check.sh [first-contact | STAGE | all | list]
 set -euo pipefail
 cd "$(dirname "$0")/.."

@@ -7,14 +7,14 @@ from layers.harness import highest_precision  # noqa: F401
 ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
-NEED_PEERS = {"onnx.md", "recipes.md"}
+MARKS = {"onnx.md": pytest.mark.oracle, "equinox-keras.md": pytest.mark.oracle, "tutorial.md": pytest.mark.training}
 
 
 @pytest.mark.devices(1)  # The page on scaling uses as many devices as there are.
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.oracle] if page.name in NEED_PEERS else [])
+        pytest.param(page, id=page.name, marks=MARKS.get(page.name, ()))
         for page in PAGES
         if b"```python" in page.read_bytes()
     ],

@@ -35,7 +35,7 @@ def definitions(page, blocks=None):
     return namespace
 
 
-def recipe(name, page="map-coordinates.md", blocks=None, **options):
+def recipe(name, page="recipes.md", blocks=None, **options):
     return lambda *arrays: definitions(page, blocks)[name](*arrays, **options)
 
 
@@ -63,15 +63,17 @@ RECIPES = {
     "large costs": (recipe("look_up", level=0, radius=1), *20 + normal(2, 1, 2, 3, 256), normal(1, 2, 3, 2) / 4),
     "integrate": (recipe("integrate"), jax.image.resize(3 * normal(3, 3, 2), (12, 12, 2), "cubic")),
     "slow velocities": (recipe("integrate"), normal(4, 5, 2) / 5000),
+    "rotate": (recipe("rotate", degrees=17), normal(4, 300, 1)),
+    "zoom": (recipe("zoom", shape=(3, 400)), normal(2, 300, 1)),
     "dysample": (recipe("dysample"), normal(1, 2, 150, 4), normal(1, 4, 300, 2, 2) / 4),
     "deform": (
-        recipe("deform", "recipes.md", 1),
+        recipe("deform", "equinox-keras.md", 1),
         normal(2, 300, 2),
         normal(2, 300, 27),
         normal(3, 3, 2, 2),
         normal(2),
     ),
-    "clip": (recipe("clip", "pytorch.md", 1), 2 * normal(4, 6, 1, 9, 2)),
+    "clip": (recipe("clip", "pytorch.md", 3), 2 * normal(4, 6, 1, 9, 2)),
 }
 
 
@@ -118,7 +120,7 @@ def eighths(*shape):
 def test_a_normalised_layer_in_half_precision(name, dtype):
     def passes(dtype):
         layer = jax_deform.nnx.DeformConv2D(2, 3, 3, dtype=jnp.dtype(dtype), rngs=nnx.Rngs(0))
-        graph, parameters, rest = nnx.split(definitions("layers.md")[name](layer, nnx.Rngs(1)), nnx.Param, ...)
+        graph, parameters, rest = nnx.split(definitions("fine-tuning.md")[name](layer, nnx.Rngs(1)), nnx.Param, ...)
 
         def call(parameters):
             return nnx.merge(graph, parameters, rest, copy=True)(8 * eighths(1, 4, 5, 2))
@@ -131,7 +133,7 @@ def test_a_normalised_layer_in_half_precision(name, dtype):
 @pytest.mark.oracle
 @each_half
 def test_the_equinox_layer_in_half_precision(dtype):
-    layer = definitions("recipes.md", 2)["EquinoxDeformConv"](2, 2, 3, key=jax.random.key(0))
+    layer = definitions("equinox-keras.md", 2)["EquinoxDeformConv"](2, 2, 3, key=jax.random.key(0))
 
     def passes(dtype):
         cast = jax.tree.map(lambda array: jnp.asarray(eighths(*array.shape), dtype), layer)
@@ -147,10 +149,10 @@ def test_the_equinox_layer_in_half_precision(dtype):
 def test_the_keras_layer_in_half_precision(policy, dtype, monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    keras = definitions("recipes.md")["keras"]
+    keras = definitions("equinox-keras.md")["keras"]
 
     def passes(dtype):
-        layer = definitions("recipes.md")["KerasDeformConv"](
+        layer = definitions("equinox-keras.md")["KerasDeformConv"](
             2, 3, dtype=dtype if dtype == "float32" else policy + dtype
         )
         x = 8 * eighths(1, 5, 6, 2)

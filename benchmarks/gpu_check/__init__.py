@@ -1,1 +1,1 @@
-"""The stages of scripts/gpu-check.sh, which docs/cuda.md describes."""
+"""The stages of scripts/gpu-check.sh, which docs/maintainers/gpu-check.md describes."""

@@ -1,4 +1,4 @@
-"""The environment variables of the check. docs/cuda.md describes them."""
+"""The environment variables of the check. docs/maintainers/gpu-check.md describes them."""
 
 import dataclasses
 import math

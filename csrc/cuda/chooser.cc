@@ -1,4 +1,4 @@
-// Which pass runs a call. The first rule that holds decides. docs/cuda-kernels.md gives the reasons in full.
+// Which pass runs a call. The first rule that holds decides. docs/maintainers/cuda-kernels.md gives the reasons.
 #include "cuda/passes.h"
 
 namespace jax_deform::cuda {

@@ -65,7 +65,7 @@ def _checked_positions(batch: Batch, positions: Array) -> Array:
     try:
         return batch.operand("positions", positions, dict.fromkeys(spatial_axes(rank, "o")) | {"n": rank})
     except ValueError as error:
-        if positions.ndim == batch.array.ndim:
+        if rank == 1 or positions.ndim != batch.rank + 2:
             raise
         raise ValueError(f"{error}. For a list of points, (*batch, N, {rank}), use sample_points") from None
 
@@ -139,7 +139,7 @@ def warp(
 ) -> Array:
     """Backward warping: output pixel `q` reads `x` at `q + flow[q]`, with no precision lost however large `q` is.
 
-    Optical flows in PyTorch code are usually (dx, dy), so they go in as `warp(x, flow[..., ::-1])`.
+    A flow in PyTorch code is usually (N, [dx, dy], H, W), so it goes in as `np.moveaxis(flow, 1, -1)[..., ::-1]`.
 
     Args:
         x: `(*batch, *in, C)`: the image to read, with `n` spatial axes.

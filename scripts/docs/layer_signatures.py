@@ -46,7 +46,8 @@ class LayerSignatures(griffe.Extension):
         for framework in FRAMEWORKS:
             module = importlib.import_module(f"jax_deform.{framework}")
             for name in module.__all__:
-                self._describe(pkg[framework][name].final_target, getattr(module, name))
+                if inspect.isclass(layer := getattr(module, name)):
+                    self._describe(pkg[framework][name].final_target, layer)
 
     def _describe(self, shown: griffe.Class, layer: type) -> None:
         fields, parameters = _fields(layer), inspect.signature(layer.__init__).parameters.values()

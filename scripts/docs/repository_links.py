@@ -1,6 +1,6 @@
 """A MkDocs hook that keeps links out of docs/ working in the site, by giving each linked file a page.
 
-The pages link to the README and to source files by relative paths, so that they read well on a git host too.
+The pages link to the changelog and to source files by relative paths, so that they read well on a git host too.
 """
 
 import posixpath
@@ -14,6 +14,7 @@ from mkdocs.structure.pages import Page
 ROOT = Path(__file__).parents[2]
 FOLDER = "repository/"  # In the site.
 LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
+FOR_A_CLONE = re.compile(r"<!-- clone -->.*?<!-- end -->", re.DOTALL)  # Text that is not true of the site.
 AS_THEY_ARE = (".md", ".png", ".svg")
 
 
@@ -51,4 +52,4 @@ def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Fil
         path = _in_site(_target(page.file.src_uri, link[0]))
         return posixpath.relpath(path, posixpath.dirname(page.file.src_uri)) if path in files.src_uris else link[0]
 
-    return LINK.sub(moved, markdown)
+    return LINK.sub(moved, FOR_A_CLONE.sub("", markdown))

@@ -1,4 +1,4 @@
-"""The twin itself: it runs ordinary CUDA, and finds the faults that docs/cuda-kernels.md says it finds."""
+"""The twin itself: it runs ordinary CUDA, and finds the faults that docs/maintainers/cuda-kernels.md lists."""
 
 import subprocess
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Runs the CUDA kernels, handlers and lowering on the CPU. docs/cuda-kernels.md says what that can and cannot show."""
+"""Runs the CUDA kernels, handlers and lowering on the CPU. docs/maintainers/cuda-kernels.md gives its limits."""
