@@ -37,6 +37,8 @@ class Case:
     def call(self, module, arrays):
         levels = [((3, 4), (2, 2))] if self.layer == "MultiScaleDeformAttention" else []
         inputs = [arrays[str(index)] for index in range(len(self.inputs))]
+        if isinstance(self.options.get("spatial_scale"), tuple):
+            inputs[0] = [inputs[0][:, ::2, ::2], inputs[0]]
         return module(*inputs, *levels, **{name: arrays[name] for name in self.keywords})
 
     def nnx_layer(self):
@@ -162,14 +164,20 @@ _CASES_0_2_0 = {
     "roi adaptive": Case("DeformRoIAlign", (_IMAGE, _BOXES), _POOLING | {"sampling_ratio": 0, "aligned": False}),
 }
 
-# By the version that stored them. A new layer or option adds a case to "unreleased", which a release then renames.
 _CASES_0_3_0 = {
     "2d cropped": Case("DeformConv2D", ((2, 6, 6, 2),), _CONV | {"kernel_size": 2, "padding": ((-1, 1), (-1, 1))}),
 }
 
+_CASES_0_4_0 = {
+    "2d flow": Case("DeformConv2D", (_IMAGE,), _CONV | {"max_offset": 0.5}, {"flow": (1, 4, 4, 2)}),
+    "roi pyramid": Case("DeformRoIAlign", (_IMAGE, _BOXES), _POOLING | {"spatial_scale": (0.25, 0.5)}),
+}
+
+# By the version that stored them. A new layer or option adds a case to "unreleased", which a release then renames.
 CASES: dict[str, dict[str, Case]] = {
     "0.1.0": _CASES_0_1_0,
     "0.2.0": _CASES_0_2_0,
     "0.3.0": _CASES_0_3_0,
+    "0.4.0": _CASES_0_4_0,
     "unreleased": {},
 }
