@@ -33,8 +33,9 @@ class AxisFootprint {
     Ints<T> lowest = first;
     JD_UNROLL
     for (int i = 0; i < kSupport; ++i) read_[i] = first + i;
-    // For a narrow filter, the rest of this function costs less than a branch that is mispredicted.
-    all_inside_ = kSupport > 2 && !Any((first < 0) | (first > size - kSupport));
+    // With AVX-512's masks, a narrow filter's border costs less than a branch that is mispredicted.
+    constexpr bool kSkipsBorders = kSupport > 2 || kLanes<float> < 16;
+    all_inside_ = kSkipsBorders && !Any((first < 0) | (first > size - kSupport));
     if (all_inside_) {
       JD_UNROLL
       for (int i = 0; i < kSupport; ++i) pixels[i] = read_[i];
@@ -106,8 +107,8 @@ class AxisFootprint {
     return lowest;
   }
 
-  Ints<T> read_[kSupport];       // the pixel that each of the filter's rows reads. Under "zeros" it may lie outside.
-  Ints<T> held_[kSupport] = {};  // the pixel whose weights each slot holds
+  Ints<T> read_[kSupport];  // the pixel that each of the filter's rows reads. Under "zeros" it may lie outside.
+  Ints<T> held_[kSupport];  // the pixel whose weights each slot holds. It is set only if Weigh needs it.
   bool all_inside_;
 };
 

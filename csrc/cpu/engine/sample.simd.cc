@@ -61,7 +61,7 @@ __attribute__((noinline)) bool SampleFewChannels(const Footprints<float> f, cons
       JD_UNROLL
       for (int i = 0; i < kLength; ++i) {
         const float *const weight = f.rows[row].weight + s, *const across = f.across[i / kChannels].weight + s;
-        if constexpr (kCareful) corners[i] = (Load<N>(weight) != 0) & (Load<N>(across) != 0) ? corners[i] : Floats{};
+        if constexpr (kCareful) corners[i] = ((Load<N>(weight) != 0) & (Load<N>(across) != 0)) ? corners[i] : Floats{};
         Floats& sum = kSupport == 2 ? sums[i % kChannels] : down[i];
         sum = Fma(Load<N>(kSupport == 2 ? f.rows[row].masked[i / kChannels] + s : weight), corners[i], sum);
       }

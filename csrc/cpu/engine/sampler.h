@@ -72,10 +72,12 @@ class Sampler {
         ones_(arena.Take<T>(2 * kSlotLength)) {}
 
   int part_groups() const { return part_groups_; }
-  // Algorithms hold a block's columns in scratch, so a block of very wide pixels has few of them.
+  // Algorithms hold a block's columns in scratch, so a block of very wide pixels has few of them. With a single tap,
+  // 16 vectors of pixels are enough to repay starting the loops, and more would crowd the L1 cache.
   int block_pixels() const {
     constexpr int kMostElements = 1 << 18;
-    return std::max(std::min(kBlockSamples / part_samples_, kMostElements / (g_.taps * call_.channels)), 1);
+    const int most = std::min(kBlockSamples / part_samples_, std::max(16 * routines_.products.lanes, 128));
+    return std::max(std::min(most, kMostElements / (g_.taps * call_.channels)), 1);
   }
   Index scale() const { return scale_; }
   const Blocks& blocks() const { return blocks_; }

@@ -48,39 +48,68 @@ JD_INLINE void LoadColumns(const Address& address, Vector<T>* columns) {
   }
 }
 
-// Lane i of the result is element kMap(i, lanes) of the kCount vectors laid end to end. kCount is at most 3.
-template <int kCount, size_t (*kMap)(size_t, size_t), class V, size_t... I>
-JD_INLINE V Pick(const V* v, std::index_sequence<I...>) {
+// Within each run of four lanes, the even or the odd lanes of `a` and then those of `b`.
+template <int kSide, class V, size_t... I>
+JD_INLINE V EveryOther(V a, V b, std::index_sequence<I...>) {
+  return __builtin_shufflevector(a, b, (I / 4 * 4 + I % 2 * 2 + I / 2 % 2 * sizeof...(I) + kSide)...);
+}
+
+// When three consecutive vectors hold triples, the j-th numbers of the triples all lie in different lanes, because
+// three does not divide the number of lanes. So those numbers can be blended into one vector, and a single shuffle then
+// puts them in order. This function gives the triple whose j-th number lies in `lane`.
+constexpr size_t TripleAt(size_t lane, size_t j, size_t lanes) {
+  return lane % 3 == j ? lane / 3 : TripleAt(lane + lanes, j, lanes);
+}
+
+// Lane i of the result is that of v[source(i)], out of three vectors.
+template <class Source, class V, size_t... I>
+JD_INLINE V Blend(const V* v, Source source, std::index_sequence<I...>) {
   constexpr size_t n = sizeof...(I);
-  const V of_two = __builtin_shufflevector(v[0], v[kCount > 1], (kMap(I, n) < 2 * n ? kMap(I, n) : 0)...);
-  return __builtin_shufflevector(of_two, v[kCount - 1], (kMap(I, n) < 2 * n ? I : kMap(I, n) - n)...);
+  return __builtin_shufflevector(__builtin_shufflevector(v[0], v[1], (source(I) == 1 ? I + n : I)...), v[2],
+                                 (source(I) == 2 ? I + n : I)...);
 }
 
-template <int kCount, int kVector>
-constexpr size_t Separated(size_t lane, size_t) {
-  return lane * kCount + kVector;
+// Lane i of the result is from[i * kCount + j].
+template <int kCount, int j, class T, size_t... I>
+JD_INLINE Vector<T> LoadEvery(const T* from, std::index_sequence<I...> lanes) {
+  constexpr int N = kLanes<T>;
+  if constexpr (kCount == 3) {
+    const Vector<T> stored[] = {Load<N>(from), Load<N>(from + N), Load<N>(from + 2 * N)};
+    const Vector<T> blend = Blend(stored, [](size_t lane) { return (3 * TripleAt(lane, j, N) + j) / N; }, lanes);
+    return __builtin_shufflevector(blend, blend, (3 * I + j) % N...);
+  } else if constexpr (kCount == 2 && N == 8 && sizeof(T) == 4) {  // AVX2 is slow to shuffle across its two halves.
+    const auto address = [&](int lane) JD_INLINE_LAMBDA { return from + 2 * lane; };
+    return EveryOther<j>(LoadFours(address, 0, lanes), LoadFours(address, 2, lanes), lanes);
+  } else {
+    return __builtin_shufflevector(Load<N>(from), Load<N>(from + (kCount - 1) * N), (I * kCount + j)...);
+  }
 }
 
-template <int kCount, int kVector>
-constexpr size_t Joined(size_t lane, size_t lanes) {
-  const size_t element = kVector * lanes + lane;
-  return element % kCount * lanes + element / kCount;
-}
-
-// Lane i of vectors[j] becomes from[i * kCount + j].
-template <int kCount, int kVector = 0, class T>
+// Lane i of vectors[j] becomes from[i * kCount + j]. kCount is at most 3.
+template <int kCount, int j = 0, class T>
 JD_INLINE void LoadInterleaved(const T* from, Vector<T>* vectors) {
-  constexpr int N = kLanes<T>;
-  const Vector<T> stored[] = {Load<N>(from), Load<N>(from + (kCount > 1) * N), Load<N>(from + (kCount - 1) * N)};
-  vectors[kVector] = Pick<kCount, Separated<kCount, kVector>>(stored, std::make_index_sequence<N>{});
-  if constexpr (kVector + 1 < kCount) LoadInterleaved<kCount, kVector + 1>(from, vectors);
+  vectors[j] = LoadEvery<kCount, j>(from, std::make_index_sequence<kLanes<T>>{});
+  if constexpr (j + 1 < kCount) LoadInterleaved<kCount, j + 1>(from, vectors);
 }
 
-template <int kCount, int kVector = 0, class T>
+// The k-th of the vectors that StoreInterleaved stores.
+template <int kCount, int k, class V, size_t... I>
+JD_INLINE V Joined(const V* v, std::index_sequence<I...> lanes) {
+  constexpr size_t n = sizeof...(I);
+  if constexpr (kCount == 3) {
+    const V moved[] = {__builtin_shufflevector(v[0], v[0], TripleAt(I, 0, n)...),
+                       __builtin_shufflevector(v[1], v[1], TripleAt(I, 1, n)...),
+                       __builtin_shufflevector(v[2], v[2], TripleAt(I, 2, n)...)};
+    return Blend(moved, [](size_t lane) { return (k * n + lane) % 3; }, lanes);
+  } else {
+    return __builtin_shufflevector(v[0], v[kCount - 1], ((k * n + I) % kCount * n + (k * n + I) / kCount)...);
+  }
+}
+
+template <int kCount, int k = 0, class T>
 JD_INLINE void StoreInterleaved(const Vector<T>* vectors, T* to) {
-  constexpr int N = kLanes<T>;
-  Store(to + kVector * N, Pick<kCount, Joined<kCount, kVector>>(vectors, std::make_index_sequence<N>{}));
-  if constexpr (kVector + 1 < kCount) StoreInterleaved<kCount, kVector + 1>(vectors, to);
+  Store(to + k * kLanes<T>, Joined<kCount, k>(vectors, std::make_index_sequence<kLanes<T>>{}));
+  if constexpr (k + 1 < kCount) StoreInterleaved<kCount, k + 1>(vectors, to);
 }
 
 template <class Address, size_t... I>
@@ -100,11 +129,6 @@ JD_INLINE Vector<float> LoadPairs(const Address& address, int lane, std::index_s
 #else
   return BitCast<Vector<float>>(Vector<double>{pair(I)...});
 #endif
-}
-
-template <int kSide, size_t... I>
-JD_INLINE Vector<float> EveryOther(Vector<float> a, Vector<float> b, std::index_sequence<I...>) {
-  return __builtin_shufflevector(a, b, (I / 4 * 4 + I % 2 * 2 + I / 2 % 2 * sizeof...(I) + kSide)...);
 }
 
 // Lane i of vectors[j] gets the j-th word of four bytes from `from + starts[i]` on, for each j below kLength.
